@@ -1,0 +1,44 @@
+"""Builds the CPU kernel, once per instruction set. Everything else is in pyproject.toml."""
+
+import platform
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+INSTRUCTION_SETS = {"default": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+
+# Without contraction an element rounds the same way in every pass and instruction set.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-ffp-contract=off", "-Wno-psabi"]
+
+
+class BuildKernel(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            super().build_extension(ext)
+        except (CompileError, LinkError):
+            # Apple's clang has no OpenMP; one thread is still better than no kernel.
+            ext.extra_compile_args.remove("-fopenmp")
+            ext.extra_link_args.remove("-fopenmp")
+            super().build_extension(ext)
+
+
+setup(
+    ext_modules=[
+        Extension(
+            f"dist_mars.kernels._cpu_{name}",
+            ["dist_mars/kernels/cpu.cpp"],
+            depends=["dist_mars/kernels/lanes.h"],
+            extra_compile_args=[*FLAGS, *flags, "-fopenmp"],
+            extra_link_args=["-fopenmp"],
+            optional=True,
+            py_limited_api=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    cmdclass={"build_ext": BuildKernel},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
