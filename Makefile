@@ -1,0 +1,37 @@
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNEL := setup.py dist_mars/kernels/cpu.cpp dist_mars/kernels/lanes.h
+
+.PHONY: train test test-torch gpu-check
+
+train: $(VENV)/installed
+	$(BIN)/dist-mars train $(ARGS)
+
+test: $(VENV)/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The suite on another release, in an environment of its own: make test-torch TORCH=2.11.0
+test-torch:
+	$(MAKE) VENV=.venv-$(TORCH) .venv-$(TORCH)/installed-test
+	.venv-$(TORCH)/bin/pytest -n 2 --dist loadfile $(ARGS)
+
+# Uses the torch and Triton that $(PYTHON) already has, and no network.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(ARGS)
+
+$(VENV)/installed: pyproject.toml $(KERNEL)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet torch==$(TORCH) -e .
+	touch $@
+
+# The tests need timm's optimizers only, so its torchvision stays out.
+$(VENV)/installed-test: $(VENV)/installed
+	$(BIN)/pip install --quiet torch==$(TORCH) -e '.[test]'
+	$(BIN)/pip install --quiet --no-deps timm==1.0.32
+	touch $@

@@ -1,0 +1,130 @@
+"""Every use of a private or release-dependent torch name. tests/test_compat.py pins them."""
+
+import gc
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def reduce_scatter(output: Tensor, source: Tensor, group: Any) -> Any:
+    call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return call(output, source, group=group, async_op=True)
+
+
+def all_gather(output: Tensor, source: Tensor, group: Any) -> Any:
+    call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return call(output, source, group=group, async_op=True)
+
+
+def not_compiled(function: F) -> F:
+    """Like torch.compiler.disable, without importing the compiler until it is called."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def version(tensor: Tensor) -> int:
+    """How many times `tensor` has been written in place."""
+    return tensor._version
+
+
+def dtensor_around(part: Tensor, mesh: Any, placements: Any, like: Tensor) -> Tensor:
+    """A DTensor of `like`'s shape whose local tensor is `part` itself, on whatever device."""
+    wrapped = DTensor.from_local(part, mesh, placements, shape=like.shape, stride=like.stride())
+    if wrapped.device.type == part.device.type:
+        return wrapped
+    # from_local moves to the mesh's device, but FSDP2 may have offloaded the weights.
+    return DTensor(part, wrapped._spec, requires_grad=False)  # type: ignore
+
+
+def is_flattened_by_fsdp1(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """The hooks to run before and after load_state_dict."""
+    return (
+        list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
+        list(optimizer._optimizer_load_state_dict_post_hooks.values()),
+    )
+
+
+def register_functional(optimizer: type, functional: type) -> None:
+    """Tell torch.distributed.optim which functional class stands for `optimizer`."""
+    if not dist.is_available():
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the package scripts classes at import, which warns
+        from torch.distributed.optim.utils import register_functional_optim
+    register_functional_optim(optimizer, functional)
+
+
+# torch's wrappers tell an optimizer nothing about themselves, and some would make MARS silently
+# wrong. The call stack is the only evidence. It is consulted off the usual path of a step.
+
+
+def _caller(module: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(module):
+        frame = frame.f_back
+    return frame
+
+
+def given_part_of_model() -> bool:
+    """Whether ZeroRedundancyOptimizer or DistributedOptimizer is building this optimizer."""
+    wrappers = ("zero_redundancy_optimizer", "optimizer")
+    return any(_caller(f"torch.distributed.optim.{name}") for name in wrappers)
+
+
+def in_torch_ddp_hook() -> bool:
+    return _caller("torch.distributed.algorithms.ddp_comm_hooks") is not None
+
+
+def in_checkpoint_probe() -> bool:
+    """Whether this is the step that torch.distributed.checkpoint fakes to create state."""
+    return _caller("torch.distributed.checkpoint.state_dict") is not None
+
+
+def report_overflow(optimizer: torch.optim.Optimizer, overflow: Tensor) -> None:
+    """Tell the GradScaler that is stepping `optimizer` of an overflow on another rank."""
+    frame = _caller("torch.amp.grad_scaler")
+    if frame is not None:
+        for found in frame.f_locals["self"]._found_inf_per_device(optimizer).values():
+            found.copy_(overflow)
+
+
+def after_ddp_backward(callback: Callable[[], None]) -> None:
+    """From the last bucket's hook: run `callback` once DDP has written the gradients."""
+    engine = torch.autograd.Variable._execution_engine
+    # DDP queues its own callback after the hook returns, so ours has to queue itself again.
+    engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def live_ddp_modules() -> list[DistributedDataParallel]:
+    classes: list[type] = [DistributedDataParallel]
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+    found = [item for item in gc.get_referrers(*classes) if type(item) in classes]
+    return [ddp for ddp in found if "reducer" in vars(ddp)]
+
+
+def ddp_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
+    """The parameters whose gradients pass through `ddp`'s comm hook."""
+    return [p for p in ddp._module_parameters if p.requires_grad]
+
+
+def ddp_bypasses_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._delay_all_reduce_params or getattr(ddp, "skip_all_reduce_unused_params", 0))
+
+
+def ddp_takes_uneven_inputs(ddp: DistributedDataParallel) -> bool:
+    """Whether `ddp` is under a Join that lets ranks go on after another has run out."""
+    return ddp._join_config.enable and not ddp._join_config.throw_on_early_termination

@@ -1,0 +1,232 @@
+"""_FunctionalMars: the engine behind every step of every class. It knows no process group."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from dist_mars import compat
+from dist_mars.kernels.base import AGREE, GG, USED
+from dist_mars.kernels.select import is_dense
+from dist_mars.options import Options, read_options, refuse_for_part_of_model
+from dist_mars.peers import ALONE
+from dist_mars.plan import Member, Plan, Settings
+from dist_mars.rule import orthogonalizes
+from dist_mars.scripted import scripted_step
+from dist_mars.share import Share
+from dist_mars.step import Step
+
+# torch's DDP hooks call `step` from the threads that complete their collectives.
+_LOCK = threading.Lock()
+
+
+class _FunctionalMars:
+    """MARS with gradients passed in, like torch.distributed.optim's _FunctionalAdam.
+
+    A plain class: it compiles when a module that holds it is scripted, and then runs the
+    reference kernel. The numbers in `defaults` are read at each step.
+    """
+
+    def __init__(
+        self,
+        params: list[Tensor],
+        lr: float = 3e-3,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        gamma: float = 0.025,
+        mars_type: str = "adamw",
+        optimize_1d: bool = False,
+        lr_1d_factor: float = 1.0,
+        betas_1d: tuple[float, float] | None = None,
+        caution: bool = False,
+        # Pass the rest by keyword; TorchScript has no keyword-only defaults.
+        weight_decay_1d: float | None = None,
+        clip_threshold: float | None = 1.0,
+        correct_first_step: bool = False,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = True,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        state_dtype: torch.dtype | None = None,
+        _allow_empty_param_list: bool = False,
+    ) -> None:
+        options = Options(
+            lr, betas, eps, weight_decay, gamma, mars_type, optimize_1d, lr_1d_factor,
+            betas if betas_1d is None else betas_1d, caution, weight_decay_1d, clip_threshold,
+            correct_first_step, amsgrad, maximize, decoupled_weight_decay, max_grad_norm,
+            skip_nonfinite, foreach, fused, state_dtype,
+        )  # fmt: skip
+        if not torch.jit.is_scripting():
+            options, params = read_options(options._asdict()), list(params)
+            self._plans: dict[Tensor | None, Plan] = {}
+            self._part_of_model = compat.given_part_of_model()
+            if self._part_of_model:
+                refuse_for_part_of_model(options._asdict())
+        if len(params) == 0 and not _allow_empty_param_list:
+            raise ValueError("optimizer got an empty parameter list")
+        self.options = options
+        self.defaults = {
+            "lr": options.lr,
+            "beta1": options.betas[0],
+            "beta2": options.betas[1],
+            "eps": options.eps,
+            "weight_decay": options.weight_decay,
+            "gamma": options.gamma,
+        }
+        # ZeroRedundancyOptimizer adds scheduled options here, and they override the others.
+        self.param_group = {"params": params}
+        self.state = torch.jit.annotate(dict[Tensor, dict[str, Tensor]], {})
+        self.grad_norm = torch.jit.annotate(Tensor | None, None)
+        self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")
+
+    @property
+    def skipped_steps(self) -> int:
+        return int(self._skipped)
+
+    def step(self, gradients: list[Tensor | None]) -> None:
+        """Steps each parameter with the gradient at its position; None leaves it alone."""
+        params = self.param_group["params"]
+        if len(params) != len(gradients):
+            raise ValueError(f"got {len(gradients)} gradients for {len(params)} parameters")
+        self._step(params, gradients, None)
+
+    def step_param(self, param: Tensor, grad: Tensor | None) -> None:
+        """Steps one parameter, which need not have been given to the constructor."""
+        if self.options.max_grad_norm is not None:
+            raise ValueError(
+                "max_grad_norm needs all gradients at once, and step_param has one. "
+                "Use step(), or ShardedMars.register_ddp(ddp, step_in_backward=False)."
+            )
+        self._step([param], [grad], param)
+
+    def _step(self, params: list[Tensor], grads: list[Tensor | None], key: Tensor | None) -> None:
+        with torch.no_grad():
+            if torch.jit.is_scripting():
+                self._step_scripted(params, grads)
+            else:
+                self._step_eagerly(params, grads, key)
+
+    def _step_scripted(self, params: list[Tensor], grads: list[Tensor | None]) -> None:
+        stepped: list[Tensor] = []
+        present: list[Tensor] = []
+        for i, grad in enumerate(grads):
+            if grad is not None:
+                stepped.append(params[i])
+                present.append(grad)
+        if len(stepped) > 0:
+            norm, skipped = scripted_step(stepped, present, self.state, self._options_now())
+            self._skipped = self._skipped + skipped
+            if self.options.max_grad_norm is not None:
+                self.grad_norm = norm.float()
+
+    def _options_now(self) -> Options:
+        d, o = self.defaults, self.options
+        return Options(
+            d["lr"], (d["beta1"], d["beta2"]), d["eps"], d["weight_decay"], d["gamma"],
+            o.mars_type, o.optimize_1d, o.lr_1d_factor, o.betas_1d, o.caution, o.weight_decay_1d,
+            o.clip_threshold, o.correct_first_step, o.amsgrad, o.maximize,
+            o.decoupled_weight_decay, o.max_grad_norm, o.skip_nonfinite, o.foreach, o.fused,
+            o.state_dtype,
+        )  # fmt: skip
+
+    # From here on, Python only.
+
+    @torch.jit.unused
+    def _step_eagerly(
+        self, params: list[Tensor], grads: list[Tensor | None], key: Tensor | None
+    ) -> None:
+        group = self._options_now()._asdict() | self.param_group
+        if self._part_of_model:
+            refuse_for_part_of_model(group)
+        options = read_options(group)
+        settings = Settings([options])
+        grads = [_as_torch_meant(grad, param) for grad, param in zip(grads, params)]
+        with _LOCK:
+            plan = self._plans.get(key)
+            if plan is None or not plan.fits(
+                params, self.state, settings, lambda i: grads[i] is not None
+            ):
+                members = [
+                    Member(i, 0, _plain_share(param))
+                    for i, param in enumerate(params)
+                    if grads[i] is not None or param in self.state
+                ]
+                plan = self._plans[key] = Plan(params, members, self.state, settings)
+            if plan.slots:
+                grads = [grads[i] for i in plan.positions]
+                self.run(Step(plan.batch, grads, settings.rules, ALONE, options.max_grad_norm))
+
+    @torch.jit.unused
+    def state_dict(self) -> Any:
+        """The state by position, which is what ZeroRedundancyOptimizer consolidates."""
+        params = self.param_group["params"]
+        return {
+            "state": {i: self.state[p] for i, p in enumerate(params) if p in self.state},
+            "param_groups": [self.param_group | {"params": list(range(len(params)))}],
+        }
+
+    @torch.jit.unused
+    def run(self, step: Step) -> None:
+        """A whole step, in as few passes as its options allow."""
+        if step.is_local():
+            step.batch.bind(step.grads, step.rules, guarded=False)
+            step.batch.measure_and_apply()
+            step.batch.release()
+        else:
+            self.measure(step)
+            self.apply(step)
+            self.count_skip([step])
+
+    @torch.jit.unused
+    def measure(self, step: Step) -> None:
+        """Reads the gradients once, and starts to reduce the table of sums."""
+        step.batch.bind(step.grads, step.rules, step.may_skip())
+        step.sums = step.batch.measure()
+        if step.used is not None:
+            step.sums[:, USED] = step.used
+        step.wait = step.peers.start_reduce(step.sums, GG, USED)
+
+    @torch.jit.unused
+    def apply(self, step: Step) -> None:
+        """Waits for the reduced sums, then updates state and weights."""
+        step.wait()
+        if step.may_skip() or step.max_grad_norm is not None:
+            norm = step.settle_limits()
+            if step.max_grad_norm is not None:
+                self.grad_norm = norm.detach().float()
+        if any(rule.caution for rule in step.rules):
+            step.batch.count(step.sums)
+            step.peers.start_reduce(step.sums, AGREE, AGREE)()
+        step.batch.apply(step.sums)
+        if any(orthogonalizes(rule.kind) for rule in step.rules):
+            step.move_matrices()
+        step.batch.release()
+
+    @torch.jit.unused
+    def count_skip(self, steps: list[Step]) -> None:
+        """Counts a skip once, however many batches made up the optimizer's step."""
+        flags = [step.skipping for step in steps if step.skipping is not None]
+        if flags:
+            self._skipped = self._skipped.to(flags[0].device, non_blocking=flags[0].is_cuda)
+            self._skipped += torch.stack(flags).any()  # in place, so a captured graph counts on
+
+
+def _plain_share(param: Tensor) -> Share:
+    if isinstance(param, DTensor):
+        raise ValueError("_FunctionalMars takes plain tensors; give DTensor parameters to Mars")
+    return Share(param, param.detach())
+
+
+def _as_torch_meant(grad: Tensor | None, param: Tensor) -> Tensor | None:
+    """torch's DDP hooks pass a channels_last gradient's memory as if it were contiguous."""
+    if grad is None or param.is_contiguous() or grad.is_sparse or not grad.is_contiguous():
+        return grad
+    if is_dense(param) and compat.in_torch_ddp_hook():
+        return grad.as_strided(param.shape, param.stride())
+    return grad

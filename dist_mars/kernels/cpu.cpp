@@ -1,0 +1,234 @@
+// The fused CPU kernel: reference.py's measure, count and apply for a table of tensors.
+// It includes no torch or Python header, so one build serves every release.
+
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+
+#include "lanes.h"
+
+namespace {
+
+enum Kind { ADAMW, LION, ADAMAX, MOMENTUM_ONLY };
+enum Phase { MEASURE, COUNT, APPLY, MEASURE_AND_APPLY };
+
+// The rows of tables.py and base.py.
+struct Slot {
+    void *weight, *remainder, *m, *v, *max_v, *last;
+    float* step;
+    int64_t size, whole_size, offset, run, pitch, rule, first_chunk;
+};
+struct Rule {
+    double kind, corrected, correct_first_step, caution, amsgrad, skip_nonfinite;
+    double sign, k, clip, beta1, beta2, eps, l2, decay, lr;
+};
+struct Sums {
+    double gg, gl, ll, used, scale, agree;
+};
+struct Partial {
+    double gg, gl, ll;  // count uses the first
+};
+
+struct Job {
+    const Slot* slots;
+    const int64_t* grads;
+    const Rule* rules;
+    Partial* partials;
+    Sums* sums;
+    int64_t tensors, chunks, chunk;
+
+    int64_t end_chunk(int64_t i) const { return i + 1 < tensors ? slots[i + 1].first_chunk : chunks; }
+    bool present(int64_t i) const { return grads[i] != -1; }
+    bool active(int64_t i) const { return present(i) && sums[i].used > 0; }
+    const void* grad(int64_t i) const { return reinterpret_cast<const void*>(grads[i]); }
+};
+
+// What is the same for all the elements of a tensor in this step.
+template <class T>
+struct Factors {
+    int kind;
+    bool corrected, caution, amsgrad;
+    T scale, k, clip, l2, beta1, rest1, beta2, rest2, eps, gain, unbias2, decay, lr;
+    uint32_t seed;
+
+    Factors(const Slot& slot, const Rule& r, const Sums& sums)
+        : kind(int(r.kind)), corrected(r.corrected), caution(r.caution), amsgrad(r.amsgrad),
+          scale(sums.scale * r.sign), clip(1), l2(r.l2), beta1(r.beta1), rest1(1 - r.beta1),
+          beta2(r.beta2), rest2(1 - r.beta2), eps(r.eps), decay(r.decay), lr(r.lr) {
+        double t = double(*slot.step) + 1;
+        double b = t > 1 || r.correct_first_step ? r.k : 0;
+        if (!std::isinf(r.clip)) {
+            double a = sums.scale * r.sign * (1 + b);
+            double excess = (a * a * sums.gg - 2 * a * b * sums.gl + b * b * sums.ll) / (r.clip * r.clip);
+            clip = excess < 1 ? 1 : 1 / std::sqrt(excess);
+        }
+        double mean = caution ? std::max(sums.agree / slot.whole_size, 1e-3) : 1;
+        k = b;
+        gain = 1 / (1 - std::pow(r.beta1, t)) / mean;
+        unbias2 = 1 / (1 - std::pow(r.beta2, t));
+        seed = uint32_t(int64_t(t) * 0x61C88647);
+    }
+};
+
+// W, G and S are the types of the weights, the gradients and the moments.
+template <Dtype W, Dtype G, Dtype S>
+struct Kernel {
+    using T = std::conditional_t<W == F64, double, float>;
+    using V = std::conditional_t<W == F64, Doubles, Floats>;
+    static constexpr int N = LANES<V>;
+
+    template <class Body>
+    static INLINE void each_register(int64_t begin, int64_t end, Body body) {
+        int64_t i = begin;
+        for (; i + N <= end; i += N) body(i, N);
+        if (i < end) body(i, int(end - i));
+    }
+
+    static Partial measure(const Slot s, const void* grad, int64_t begin, int64_t end) {
+        Doubles gg[2]{}, gl[2]{}, ll[2]{};
+        each_register(begin, end, [&](int64_t i, int n) __attribute__((always_inline)) {
+            Doubles g[2], last[2];
+            widen(load<V, G>(grad, i, n), g);
+            widen(s.last ? load<V, S>(s.last, i, n) : V{}, last);
+            for (int h = 0; h < 2; h++) {
+                gg[h] += g[h] * g[h];
+                gl[h] += g[h] * last[h];
+                ll[h] += last[h] * last[h];
+            }
+        });
+        return {total(gg[0] + gg[1]), total(gl[0] + gl[1]), total(ll[0] + ll[1])};
+    }
+
+    static INLINE V momentum(const Slot& s, const Factors<T>& f, V p, V g, V& c, int64_t i, int n) {
+        c = f.corrected ? (g + f.k * (g - load<V, S>(s.last, i, n))) * f.clip : g;
+        if (f.l2 != 0) c += f.l2 * p;
+        return f.beta1 * load<V, S>(s.m, i, n) + f.rest1 * c;
+    }
+
+    static double count(const Slot s, const Factors<T> f, const void* grad, int64_t begin, int64_t end) {
+        V agree{};
+        each_register(begin, end, [&](int64_t i, int n) __attribute__((always_inline)) {
+            V c, g = load<V, G>(grad, i, n) * f.scale;
+            V p = f.l2 != 0 ? load_master<V, W>(s.weight, s.remainder, i, n) : V{};
+            agree += momentum(s, f, p, g, c, i, n) * g > 0 ? V{} + 1 : V{};
+        });
+        return total(agree);
+    }
+
+    // `key` plus an element's index is its place in the whole tensor plus the step's seed.
+    static void apply(const Slot s, const Factors<T> f, const void* grad, int64_t begin, int64_t end, uint32_t key) {
+        each_register(begin, end, [&](int64_t i, int n) __attribute__((always_inline)) {
+            Words noise = S == BF16 ? noise_from(key + uint32_t(i)) : Words{};
+            V p = load_master<V, W>(s.weight, s.remainder, i, n);
+            V c, g = load<V, G>(grad, i, n) * f.scale;
+            V m = momentum(s, f, p, g, c, i, n);
+            store<S>(s.m, i, n, m, noise & 0xFFFF);
+            if (f.corrected) store_nearest<S>(s.last, i, n, g);
+            if (f.kind == MOMENTUM_ONLY) return;
+            if (f.caution) m *= m * g > 0 ? V{} + 1 : V{};
+
+            V u;
+            if (f.kind == ADAMW) {
+                V v = f.beta2 * load<V, S>(s.v, i, n) + f.rest2 * c * c;
+                store<S>(s.v, i, n, v, noise >> 16);
+                if (f.amsgrad) {
+                    v = maximum(load<V, S>(s.max_v, i, n), v);
+                    store<S>(s.max_v, i, n, v, noise >> 16);
+                }
+                u = m * f.gain / (root(v * f.unbias2) + f.eps);
+            } else if (f.kind == ADAMAX) {
+                V v = maximum(f.beta2 * load<V, S>(s.v, i, n), (c < 0 ? -c : c) + f.eps);
+                store<S>(s.v, i, n, v, noise >> 16);
+                u = m * f.gain / v;
+            } else {
+                u = m > 0 ? V{} + 1 : (m < 0 ? V{} - 1 : V{});
+            }
+            store_master<W>(s.weight, s.remainder, i, n, p - f.lr * (u + f.decay * p));
+        });
+    }
+
+    static void run_chunk(const Job& job, Phase phase, int64_t i, int64_t chunk) {
+        const Slot& s = job.slots[i];
+        const Rule& rule = job.rules[s.rule];
+        int64_t begin = (chunk - s.first_chunk) * job.chunk, end = std::min(begin + job.chunk, s.size);
+        if (phase == MEASURE) {
+            job.partials[chunk] = job.present(i) ? measure(s, job.grad(i), begin, end) : Partial{};
+        } else if (phase == COUNT) {
+            bool wanted = job.active(i) && rule.caution;
+            job.partials[chunk].gg = wanted ? count(s, {s, rule, job.sums[i]}, job.grad(i), begin, end) : 0;
+        } else if (job.active(i)) {
+            Factors<T> f(s, rule, job.sums[i]);
+            // Only the noise of bf16 state cares where a run of the shard ends.
+            for (int64_t stop; begin < end; begin = stop) {
+                int64_t row = begin / s.run;
+                stop = S == BF16 ? std::min(end, (row + 1) * s.run) : end;
+                apply(s, f, job.grad(i), begin, stop, f.seed + uint32_t(s.offset + row * (s.pitch - s.run)));
+            }
+        }
+    }
+
+    static void finish(const Job& job, Phase phase, int64_t i) {
+        Sums& sums = job.sums[i];
+        if (phase == APPLY) {
+            if (job.active(i)) *job.slots[i].step += 1;
+            return;
+        }
+        Partial all{};
+        for (int64_t chunk = job.slots[i].first_chunk; chunk < job.end_chunk(i); chunk++) {
+            const Partial& part = job.partials[chunk];
+            all = {all.gg + part.gg, all.gl + part.gl, all.ll + part.ll};
+        }
+        if (phase == COUNT) sums.agree = all.gg;
+        else sums = {all.gg, all.gl, all.ll, double(job.present(i)), 1, 0};
+    }
+
+    // One phase for the tensors from `first` up to `last`, shared among the threads of the team.
+    static void run_phase(const Job& job, Phase phase, int64_t first, int64_t last) {
+        auto starts_after = [](int64_t chunk, const Slot& s) { return chunk < s.first_chunk; };
+        int64_t begin = job.slots[first].first_chunk, end = job.end_chunk(last - 1);
+#pragma omp for schedule(guided)
+        for (int64_t chunk = begin; chunk < end; chunk++) {
+            const Slot* next = std::upper_bound(job.slots + first, job.slots + last, chunk, starts_after);
+            run_chunk(job, phase, next - job.slots - 1, chunk);
+        }
+#pragma omp single
+        for (int64_t i = first; i < last; i++) finish(job, phase, i);
+    }
+
+    static void run(const Job& job, Phase phase, int threads) {
+        // Measuring a few tensors and applying them at once serves the second read from cache.
+        const int64_t cached_elements = int64_t(threads) << 17;
+#pragma omp parallel num_threads(threads) if (job.chunks > 1)
+        if (phase != MEASURE_AND_APPLY) {
+            run_phase(job, phase, 0, job.tensors);
+        } else {
+            for (int64_t first = 0, last = 0; first < job.tensors; first = last) {
+                for (int64_t size = 0; last < job.tensors && size < cached_elements; last++)
+                    size += job.slots[last].size;
+                run_phase(job, MEASURE, first, last);
+                run_phase(job, APPLY, first, last);
+            }
+        }
+    }
+};
+
+template <Dtype W>
+void run_for_weights(const Job& job, int64_t grad, int64_t state, Phase phase, int threads) {
+    if (grad == W && state == BF16) Kernel<W, W, BF16>::run(job, phase, threads);
+    else if (grad == W) Kernel<W, W, F32>::run(job, phase, threads);
+    else if (state == BF16) Kernel<W, F32, BF16>::run(job, phase, threads);
+    else Kernel<W, F32, F32>::run(job, phase, threads);
+}
+
+}  // namespace
+
+extern "C" void mars_run(const void* slots, const int64_t* grads, const void* rules, void* partials,
+                         void* sums, int64_t tensors, int64_t chunks, int64_t chunk, int64_t weight,
+                         int64_t grad, int64_t state, int64_t phase, int64_t threads) {
+    Job job{static_cast<const Slot*>(slots), grads, static_cast<const Rule*>(rules),
+            static_cast<Partial*>(partials), static_cast<Sums*>(sums), tensors, chunks, chunk};
+    if (weight == F64) Kernel<F64, F64, F64>::run(job, Phase(phase), threads);
+    else if (weight == BF16) run_for_weights<BF16>(job, grad, state, Phase(phase), threads);
+    else if (weight == F16) run_for_weights<F16>(job, grad, state, Phase(phase), threads);
+    else run_for_weights<F32>(job, grad, state, Phase(phase), threads);
+}

@@ -1,0 +1,78 @@
+"""Calls the compiled kernel in cpu.cpp."""
+
+import ctypes
+import functools
+import importlib.util
+from array import array
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from dist_mars.kernels import tables
+from dist_mars.kernels.base import Kernel, Slot
+from dist_mars.rule import Rule
+
+# Sums are added chunk by chunk, in order, so they do not depend on the number of threads.
+CHUNK = 1 << 16
+MEASURE, COUNT, APPLY, MEASURE_AND_APPLY = range(4)
+
+
+@functools.cache
+def load(instruction_set: str | None = None) -> ctypes.CDLL:
+    """The build for `instruction_set`; by default, the one that torch uses on this CPU."""
+    name = instruction_set or torch.backends.cpu.get_cpu_capability().lower()
+    name = name if name in ("avx2", "avx512") else "default"
+    spec = importlib.util.find_spec(f"dist_mars.kernels._cpu_{name}")
+    if spec is None:
+        raise OSError("it was not built; reinstall dist-mars with a C++ compiler on the PATH")
+    library = ctypes.CDLL(spec.origin)
+    library.mars_run.restype = None
+    library.mars_run.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 8
+    return library
+
+
+class CpuKernel(Kernel):
+    name = "fused-cpu"
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        super().__init__(slots)
+        rows, self._chunks = tables.slot_rows(slots, CHUNK)
+        self._slots = array("q", chain.from_iterable(rows))
+        self._partials = array("d", [0.0]) * (3 * self._chunks)
+        self._library = load()
+
+    def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
+        grads, dtype = tables.of_one_dtype(grads, self.slots[0].weight)
+        super().bind(grads, rules, guarded)
+        self._dtypes = tables.dtype_codes(self.slots[0], dtype)
+        # An empty tensor's address may be 0, so -1 stands for no gradient.
+        self._grads = array("q", [-1 if grad is None else grad.data_ptr() for grad in grads])
+        self._rules = array("d", map(float, chain.from_iterable(map(tables.rule_row, rules))))
+
+    def measure(self) -> Tensor:
+        return self._run(MEASURE, self.new_sums())
+
+    def count(self, sums: Tensor) -> None:
+        self._run(COUNT, sums)
+
+    def apply(self, sums: Tensor) -> None:
+        self._run(APPLY, sums)
+
+    def measure_and_apply(self) -> None:
+        self._run(MEASURE_AND_APPLY, self.new_sums())
+
+    def _run(self, phase: int, sums: Tensor) -> Tensor:
+        arrays = self._slots, self._grads, self._rules, self._partials
+        self._library.mars_run(
+            *(values.buffer_info()[0] for values in arrays),
+            sums.data_ptr(),
+            len(self.slots),
+            self._chunks,
+            CHUNK,
+            *self._dtypes,
+            phase,
+            torch.get_num_threads(),
+        )
+        return sums

@@ -1,0 +1,72 @@
+"""Launches the Triton programs: four launches a step, seven with caution."""
+
+import contextlib
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_mars.kernels import tables
+from dist_mars.kernels import triton_programs as programs
+from dist_mars.kernels.base import Kernel, Slot
+from dist_mars.kernels.upload import upload
+from dist_mars.rule import Rule
+
+
+class TritonKernel(Kernel):
+    name = "fused-triton"
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        super().__init__(slots)
+        rows, self._chunks = tables.slot_rows(slots, programs.CHUNK.value)
+        self._slots = upload(list(chain.from_iterable(rows)), torch.int64, self.device)
+        first_chunks = self._slots.view(len(slots), -1)[:, -1].contiguous()
+        chunks = torch.arange(self._chunks, device=self.device)
+        self._owners = torch.searchsorted(first_chunks, chunks, right=True, out_int32=True) - 1
+        self._partials = self._slots.new_zeros(max(self._chunks, 1), 3, dtype=torch.float64)
+        self._factors = self._partials.new_zeros(len(slots), programs.FACTORS_WIDTH.value)
+
+    def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
+        grads, dtype = tables.of_one_dtype(grads, self.slots[0].weight)
+        super().bind(grads, rules, guarded)
+        self._dtypes = tables.dtype_codes(self.slots[0], dtype)
+        addresses = [-1 if grad is None else grad.data_ptr() for grad in grads]
+        self._grads = upload(addresses, torch.int64, self.device)
+        # A rate on the GPU is copied there, so a captured graph follows it.
+        on_device = {i: r.lr for i, r in enumerate(rules) if not getattr(r.lr, "is_cpu", True)}
+        rows = [r._replace(lr=0.0) if i in on_device else r for i, r in enumerate(rules)]
+        values = map(float, chain.from_iterable(map(tables.rule_row, rows)))
+        self._rules = upload(list(values), torch.float64, self.device).view(len(rules), -1)
+        for i, lr in on_device.items():
+            self._rules[i, programs.LR.value] = lr
+
+    def measure(self) -> Tensor:
+        sums = self.new_sums()
+        self._per_chunk(programs.measure, self._partials, *self._dtypes[1:])
+        self._per_tensor(programs.add_up, self._partials, sums, False)
+        return sums
+
+    def count(self, sums: Tensor) -> None:
+        self._per_tensor(programs.prepare, self._rules, sums, self._factors, False)
+        self._per_chunk(programs.count, self._rules, self._factors, self._partials, *self._dtypes)
+        self._per_tensor(programs.add_up, self._partials, sums, True)
+
+    def apply(self, sums: Tensor) -> None:
+        self._per_tensor(programs.prepare, self._rules, sums, self._factors, True)
+        self._per_chunk(programs.apply, self._rules, self._factors, *self._dtypes)
+
+    def _per_chunk(self, program: Any, *args: Any) -> None:
+        if self._chunks:
+            self._launch(program, self._chunks, 4, self._owners, *args)
+
+    def _per_tensor(self, program: Any, *args: Any) -> None:
+        # One warp: with more, one could write the step counter before another has read it.
+        self._launch(program, len(self.slots), 1, *args)
+
+    def _launch(self, program: Any, size: int, warps: int, *args: Any) -> None:
+        # Triton launches on the current device. Its interpreter takes CPU tensors.
+        on_gpu = self.device.type == "cuda"
+        with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
+            program[(size,)](self._slots, self._grads, *args, num_warps=warps)

@@ -1,0 +1,144 @@
+"""The rule in torch's multi-tensor operations: the fallback where no fused kernel applies."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_mars.kernels import reference
+from dist_mars.kernels.base import AGREE, USED, Slot
+from dist_mars.kernels.precision import compute_dtype, master_weight
+from dist_mars.rule import Rule, orthogonalizes
+
+# Bounds the temporaries: a run of tensors ends once it has this many elements.
+RUN_ELEMENTS = 1 << 24
+
+Tensors = Sequence[Tensor]
+
+
+class Run(NamedTuple):
+    """Tensors that share a rule, and their rows of the table."""
+
+    rule: Rule
+    slots: list[Slot]
+    grads: list[Tensor]
+    sums: Tensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.slots[0].weight)
+
+    def state(self, name: str) -> list[Tensor]:
+        """The buffers themselves if they have the type of the arithmetic, else copies."""
+        return [slot.state[name].to(self.dtype) for slot in self.slots]
+
+    def weights(self) -> list[Tensor]:
+        return [master_weight(s.weight, s.state.get("remainder")) for s in self.slots]
+
+    def next_steps(self) -> Tensor:
+        return torch.stack([slot.state["step"] for slot in self.slots]).double() + 1
+
+    def each(self, values: Tensor) -> Tensors:
+        return values.to(self.dtype).unbind()
+
+
+class ForeachKernel(reference.ReferenceKernel):
+    """Measures and counts as the reference does: torch has no multi-tensor dot product."""
+
+    name = "foreach"
+
+    def apply(self, sums: Tensor) -> None:
+        if self.guarded and self.device.type != "cpu":
+            # In-place operations cannot be undone, and asking which tensors to skip would sync.
+            super().apply(sums)
+            return
+        for run in self._runs(sums):
+            _apply(run)
+
+    def _runs(self, sums: Tensor) -> Iterator[Run]:
+        used = sums[:, USED].tolist() if self.guarded else [1] * len(self.slots)
+        rows = sums.unbind()
+        waiting: dict[int, list[tuple[Slot, Tensor, Tensor]]] = {}
+        sizes: dict[int, int] = {}
+
+        def take(rule: int) -> Run:
+            del sizes[rule]
+            slots, grads, table = zip(*waiting.pop(rule))
+            return Run(self.rules[rule], list(slots), list(grads), torch.stack(table))
+
+        for i, slot, grad, _ in self.present():
+            if used[i] > 0:
+                waiting.setdefault(slot.rule, []).append((slot, grad, rows[i]))
+                sizes[slot.rule] = sizes.get(slot.rule, 0) + grad.numel()
+                if sizes[slot.rule] >= RUN_ELEMENTS:
+                    yield take(slot.rule)
+        yield from map(take, list(waiting))
+
+
+def _apply(run: Run) -> None:
+    rule, t, p = run.rule, run.next_steps(), run.weights()
+    scale, k, clip = reference.factors(rule, run.sums, t)
+    g = torch._foreach_mul([grad.to(run.dtype) for grad in run.grads], run.each(scale))
+    new: dict[str, Tensors] = {"step": t.unbind()}
+    c = g
+    if rule.corrected:
+        c = torch._foreach_sub(g, run.state("last_grad"))
+        torch._foreach_mul_(c, run.each(k))
+        torch._foreach_add_(c, g)
+        torch._foreach_mul_(c, run.each(clip))
+        new["last_grad"] = g
+    if rule.l2:
+        c = torch._foreach_add(c, p, alpha=rule.l2)
+    m = new["exp_avg"] = run.state("exp_avg")
+    torch._foreach_mul_(m, rule.beta1)
+    torch._foreach_add_(m, c, alpha=1 - rule.beta1)
+
+    if not orthogonalizes(rule.kind):
+        u = _direction(run, t, g, c, m, new)
+        if rule.decay:
+            torch._foreach_add_(u, p, alpha=rule.decay)
+        torch._foreach_mul_(u, rule.lr)
+        torch._foreach_sub_(p, u)
+    for i, slot in enumerate(run.slots):
+        if p[i] is not slot.weight:
+            reference.store_weight(slot.weight, slot.state, p[i], None)
+        copies = {name: new[name][i] for name in new if new[name][i] is not slot.state[name]}
+        reference.store_state(slot.state, copies, slot.place, None)
+
+
+def _direction(
+    run: Run, t: Tensor, g: Tensors, c: Tensors, m: Tensors, new: dict[str, Tensors]
+) -> Tensors:
+    """Also updates the second moments, and enters them in `new`."""
+    rule = run.rule
+    gain = 1 / (1 - rule.beta1**t)
+    if rule.caution:
+        mask = torch._foreach_sign(torch._foreach_mul(m, g))
+        torch._foreach_clamp_min_(mask, 0.0)
+        m = torch._foreach_mul(m, mask)
+        agree = run.sums[:, AGREE].unbind()
+        sizes = [max(math.prod(slot.shape), 1) for slot in run.slots]
+        gain = gain / torch.stack(torch._foreach_div(agree, sizes)).clamp(min=1e-3)
+    if rule.kind == "lion":
+        return torch._foreach_sign(m)
+
+    if rule.kind == "adamax":
+        divisor = new["exp_inf"] = run.state("exp_inf")
+        torch._foreach_mul_(divisor, rule.beta2)
+        torch._foreach_maximum_(divisor, torch._foreach_add(torch._foreach_abs(c), rule.eps))
+    else:
+        v = new["exp_avg_sq"] = run.state("exp_avg_sq")
+        torch._foreach_mul_(v, rule.beta2)
+        torch._foreach_addcmul_(v, c, c, value=1 - rule.beta2)
+        if rule.amsgrad:
+            latest, v = v, run.state("max_exp_avg_sq")
+            torch._foreach_maximum_(v, latest)
+            new["max_exp_avg_sq"] = v
+        divisor = torch._foreach_div(v, run.each(1 - rule.beta2**t))
+        torch._foreach_sqrt_(divisor)
+        torch._foreach_add_(divisor, rule.eps)
+    u = torch._foreach_div(m, divisor)
+    torch._foreach_mul_(u, run.each(gain))
+    return u

@@ -1,0 +1,163 @@
+// One SIMD register of numbers, and how it is read from and written to each storage type.
+// Uses the vector extensions of GCC and clang, so one source serves every instruction set.
+// precision.py states the bit formats.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+
+#if defined(__AVX512F__)
+constexpr int BYTES = 64;
+#elif defined(__AVX2__)
+constexpr int BYTES = 32;
+#else
+constexpr int BYTES = 16;
+#endif
+
+enum Dtype { F32, F64, BF16, F16 };
+
+typedef float Floats __attribute__((vector_size(BYTES)));
+typedef double Doubles __attribute__((vector_size(BYTES)));
+typedef uint32_t Words __attribute__((vector_size(BYTES)));
+typedef int32_t SignedWords __attribute__((vector_size(BYTES)));
+typedef uint16_t Halves __attribute__((vector_size(BYTES / 2)));
+typedef int16_t SignedHalves __attribute__((vector_size(BYTES / 2)));
+
+template <class V>
+constexpr int LANES = sizeof(V) / sizeof(V{}[0]);
+
+// `n` is below the number of lanes only at the end of a tensor; the rest then reads as zero.
+// memcpy asks for no alignment, and becomes one instruction where `n` is a constant.
+template <class V>
+INLINE V read(const void* base, int64_t i, int n) {
+    V v{};
+    const char* at = static_cast<const char*>(base) + i * sizeof(v[0]);
+    __builtin_prefetch(at + 2048);
+    std::memcpy(&v, at, n * sizeof(v[0]));
+    return v;
+}
+
+template <class V>
+INLINE void write(void* base, int64_t i, int n, V v) {
+    std::memcpy(static_cast<char*>(base) + i * sizeof(v[0]), &v, n * sizeof(v[0]));
+}
+
+INLINE Words read16(const void* base, int64_t i, int n) {
+    return __builtin_convertvector(read<Halves>(base, i, n), Words);
+}
+
+INLINE void write16(void* base, int64_t i, int n, Words w) {
+    write(base, i, n, __builtin_convertvector(w, Halves));
+}
+
+INLINE Floats from_f16(Words h) {
+    Words magnitude = (h & 0x7FFF) << 13;
+    Words normal = magnitude + (112u << 23);
+    Words subnormal = (Words)(__builtin_convertvector((SignedWords)(h & 0x3FF), Floats) * 0x1p-24f);
+    Words bits = (h & 0x7C00) == 0 ? subnormal : normal;
+    bits = (h & 0x7C00) == 0x7C00 ? magnitude | 0x7F800000 : bits;
+    return (Floats)(bits | (h & 0x8000) << 16);
+}
+
+INLINE Words to_f16(Floats x) {
+    Words bits = (Words)x & 0x7FFFFFFF;
+    Words normal = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+    // Beside 0.5 the spacing of fp32 is that of fp16's subnormals, so the addition rounds.
+    Words subnormal = (Words)((Floats)bits + 0.5f) - 0x3F000000;
+    Words h = bits < (113u << 23) ? subnormal : normal;
+    h = bits >= (143u << 23) ? Words{} + 0x7C00 : h;
+    h = bits > 0x7F800000 ? Words{} + 0x7E00 : h;
+    return h | ((Words)x >> 16 & 0x8000);
+}
+
+// A NaN's payload could carry into the sign when it is rounded.
+INLINE Words roundable(Floats x) { return x != x ? Words{} + 0x7FC00000 : (Words)x; }
+
+template <class V, Dtype D>
+INLINE V load(const void* base, int64_t i, int n) {
+    if constexpr (D == BF16) return (Floats)(read16(base, i, n) << 16);
+    else if constexpr (D == F16) return from_f16(read16(base, i, n));
+    else return read<V>(base, i, n);
+}
+
+// Rounds bf16 state up with the probability that the 16 bits of `noise` give.
+template <Dtype D, class V>
+INLINE void store(void* base, int64_t i, int n, V x, Words noise) {
+    if constexpr (D == BF16) write16(base, i, n, (roundable(x) + noise) >> 16);
+    else write(base, i, n, x);
+}
+
+template <Dtype D, class V>
+INLINE void store_nearest(void* base, int64_t i, int n, V x) {
+    store<D>(base, i, n, x, 0x7FFF + ((Words)x >> 16 & 1));
+}
+
+template <class V, Dtype D>
+INLINE V load_master(const void* weight, const void* remainder, int64_t i, int n) {
+    V p = load<V, D>(weight, i, n);
+    if constexpr (D == BF16) {
+        auto low = __builtin_convertvector(read<SignedHalves>(remainder, i, n), SignedWords);
+        return p != 0 ? (Floats)((Words)p + (Words)low) : p;
+    } else if constexpr (D == F16) {
+        return p + read<Floats>(remainder, i, n);
+    }
+    return p;
+}
+
+template <Dtype D, class V>
+INLINE void store_master(void* weight, void* remainder, int64_t i, int n, V p) {
+    if constexpr (D == BF16) {
+        Words bits = roundable(p);
+        write16(weight, i, n, (bits + 0x8000) >> 16);
+        write16(remainder, i, n, bits);
+    } else if constexpr (D == F16) {
+        Words h = to_f16(p);
+        write16(weight, i, n, h);
+        write(remainder, i, n, p - from_f16(h));
+    } else {
+        write(weight, i, n, p);
+    }
+}
+
+INLINE Words noise_from(uint32_t first) {
+    Words x;
+    for (int j = 0; j < LANES<Words>; j++) x[j] = j;
+    x += first;
+    x = (x ^ x >> 16) * 0x21F0AAAD;
+    x = (x ^ x >> 15) * 0x735A2D97;
+    return x ^ x >> 15;
+}
+
+INLINE Floats root(Floats x) {
+    for (int j = 0; j < LANES<Floats>; j++) x[j] = __builtin_sqrtf(x[j]);
+    return x;
+}
+
+INLINE Doubles root(Doubles x) {
+    for (int j = 0; j < LANES<Doubles>; j++) x[j] = __builtin_sqrt(x[j]);
+    return x;
+}
+
+// NaN if either is, as in torch.
+template <class V>
+INLINE V maximum(V a, V b) {
+    return a != a ? a : (a > b ? a : b);
+}
+
+// A register of either type as one or two registers of doubles.
+INLINE void widen(Doubles x, Doubles (&out)[2]) { out[0] = x, out[1] = Doubles{}; }
+
+INLINE void widen(Floats x, Doubles (&out)[2]) {
+    typedef double Wide __attribute__((vector_size(2 * BYTES)));
+    Wide wide = __builtin_convertvector(x, Wide);
+    std::memcpy(out, &wide, sizeof wide);
+}
+
+template <class V>
+INLINE double total(V v) {
+    double sum = 0;
+    for (int j = 0; j < LANES<V>; j++) sum += v[j];
+    return sum;
+}

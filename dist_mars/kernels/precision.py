@@ -1,0 +1,66 @@
+"""fp32 arithmetic on 16-bit storage: master weights and stochastic rounding. Scriptable.
+
+lanes.h and triton_programs.py do the same bit for bit.
+"""
+
+import torch
+from torch import Tensor
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    return torch.float64 if weight.dtype == torch.float64 else torch.float32
+
+
+def bits_of(x: Tensor) -> Tensor:
+    # TorchScript takes x.view(torch.int32) for a shape; this overload is not ambiguous.
+    return torch.ops.aten.view_copy(x, dtype=torch.int32)
+
+
+def float_of(bits: Tensor) -> Tensor:
+    return torch.ops.aten.view_copy(bits, dtype=torch.float32)
+
+
+def master_weight(weight: Tensor, remainder: Tensor | None) -> Tensor:
+    """The fp32 value that a 16-bit weight and its remainder stand for.
+
+    Unlike a master copy, a remainder stays right when the user overwrites the weights.
+    """
+    if remainder is None:
+        return weight
+    if weight.dtype == torch.float16:
+        return weight.float() + remainder
+    # A negative remainder under a weight that was set to zero would wrap round to NaN.
+    return float_of(bits_of(weight.float()) + remainder.int() * (weight != 0))
+
+
+def split_weight(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The nearest weight of `dtype`, and what it leaves out."""
+    if dtype == torch.float16:
+        weight = master.half()
+        return weight, master - weight.float()
+    bits = bits_of(_plain_nan(master))
+    high = (bits + 0x8000) & -0x10000
+    return float_of(high).to(dtype), (bits - high).short()
+
+
+def _plain_nan(x: Tensor) -> Tensor:
+    """CUDA's NaN has every payload bit set, so rounding would carry it into the sign."""
+    return torch.where(x.isnan(), float("nan"), x)
+
+
+def noise_for(weight: Tensor, place: tuple[int, int, int], step: Tensor) -> Tensor:
+    """32 random bits an element, from the step and the element's place in the whole tensor."""
+    offset, run, pitch = place
+    i = torch.arange(weight.numel(), device=weight.device)
+    x = offset + torch.div(i, run, rounding_mode="floor") * pitch + i % run
+    x = (x + step.long() * 0x61C88647) & 0xFFFFFFFF
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    x = x ^ (x >> 15)
+    return x.as_strided(weight.shape, torch.empty_like(weight).stride())
+
+
+def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:
+    """To bf16, unbiased, by the low 16 bits of `noise`."""
+    bits = bits_of(_plain_nan(x)) + (noise & 0xFFFF).int()
+    return float_of(bits & -0x10000).to(torch.bfloat16)

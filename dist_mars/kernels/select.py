@@ -1,0 +1,69 @@
+"""Chooses the kernel for a tensor."""
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from dist_mars.kernels.base import Kernel, Slot
+from dist_mars.kernels.cpu import CpuKernel
+from dist_mars.kernels.foreach import ForeachKernel
+from dist_mars.kernels.reference import ReferenceKernel
+from dist_mars.rule import Rule
+from dist_mars.state import new_step
+
+
+def choose(weight: Tensor, foreach: bool | None, fused: bool | None) -> type[Kernel]:
+    if not fused and (foreach is not None or fused is not None):
+        return ForeachKernel if foreach else ReferenceKernel
+    if type(weight) not in (Tensor, nn.Parameter):
+        found: type[Kernel] | str = f"the weights are of type {type(weight).__name__}"
+    elif not is_dense(weight):
+        found = f"a weight of shape {tuple(weight.shape)} has gaps in memory"
+    else:
+        found = _fused_kernel(weight.device)
+        if isinstance(found, str) and not fused:
+            _warn_once(f"dist_mars falls back to the slower foreach kernel: {found}")
+    if not isinstance(found, str):
+        return found
+    if fused:
+        raise RuntimeError(f"fused=True cannot be met: {found}. Leave fused at None.")
+    return ForeachKernel
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in any order of the dimensions."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def _fused_kernel(device: torch.device) -> type[Kernel] | str:
+    """The fused kernel for `device`, or why there is none."""
+    if device.type not in ("cpu", "cuda"):
+        return f"there is no fused kernel for {device.type} tensors"
+    try:
+        kernel: type[Kernel] = CpuKernel
+        if device.type == "cuda":
+            from dist_mars.kernels.cuda import TritonKernel
+
+            kernel = TritonKernel
+        _try_out(kernel, device)
+    except Exception as error:  # a missing or broken toolchain fails in many ways
+        return f"the fused {device.type} kernel cannot be loaded: {error}"
+    return kernel
+
+
+def _try_out(kernel_type: type[Kernel], device: torch.device) -> None:
+    """Triton compiles at the first launch; a failure must come before any real state moves."""
+    weight, grad, m = torch.zeros(3, 16, dtype=torch.float32, device=device)
+    kernel = kernel_type([Slot(weight, {"step": new_step(m), "exp_avg": m}, 0, (16,), (0, 16, 16))])
+    rule = Rule._make(["lion", *[0] * (len(Rule._fields) - 1)])._replace(clip=1.0)
+    kernel.bind([grad], [rule], guarded=False)
+    kernel.measure_and_apply()

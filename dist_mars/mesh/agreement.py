@@ -1,0 +1,56 @@
+"""Makes ranks fail together, so that none is left waiting in a collective."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def together(
+    groups: Sequence[dist.ProcessGroup],
+    action: Callable[[], T],
+    describe: Callable[[T], list[str]],
+    subject: str,
+) -> T:
+    """Runs `action`. Raises on every rank if it fails on one, or if the descriptions differ."""
+    if not groups:
+        return action()
+    failure, lines = None, []
+    try:
+        result = action()
+        lines = describe(result)
+    except Exception as error:
+        failure = error
+    digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    reports = _gather((failure and str(failure), digest), groups)
+    if failure is not None:
+        raise failure
+    for rank, (message, _) in reports.items():
+        if message is not None:
+            raise ValueError(f"on rank {rank}: {message}")
+
+    first = min(reports)
+    odd = [rank for rank in reports if reports[rank][1] != reports[first][1]]
+    if odd:
+        texts = _gather(lines if dist.get_rank() in (first, odd[0]) else None, groups)
+        pairs = zip_longest(texts[first], texts[odd[0]], fillvalue="nothing more")
+        ours, theirs = next((a, b) for a, b in pairs if a != b)
+        raise ValueError(
+            f"the ranks differ in {subject}. The first difference: "
+            f"rank {first} has {ours}, but rank {odd[0]} has {theirs}"
+        )
+    return result
+
+
+def _gather(value: Any, groups: Sequence[dist.ProcessGroup]) -> dict[int, Any]:
+    """Every rank's `value`, by global rank, along one mesh dimension after another."""
+    known = {dist.get_rank(): value}
+    for group in groups:
+        parts: list[Any] = [None] * group.size()
+        dist.all_gather_object(parts, known, group=group)
+        known = {rank: value for part in parts for rank, value in part.items()}
+    return dict(sorted(known.items()))

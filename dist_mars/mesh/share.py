@@ -1,0 +1,90 @@
+"""This rank's share of a tensor that is spread over a mesh. Its state is held as DTensors."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, distribute_tensor
+
+from dist_mars import compat
+from dist_mars.mesh.blocks import block
+from dist_mars.share import NOT_A_SHARD, Share
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of `tensor`."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class MeshShare(Share):
+    spread = True
+
+    def __init__(
+        self, param: Tensor, weight: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
+    ) -> None:
+        super().__init__(param, weight)
+        self.mesh = mesh
+        self.placements = tuple(placements)
+
+    @classmethod
+    def of(cls, param: DTensor) -> "MeshShare":
+        if any(placement.is_partial() for placement in param.placements):
+            raise ValueError(f"MARS cannot step a parameter with placements {param.placements}")
+        return cls(param, param.to_local().detach(), param.device_mesh, param.placements)
+
+    def address(self) -> int:
+        return local(self.param).data_ptr()
+
+    def splits(self) -> dict[int, int]:
+        """For each dimension of the mesh that splits the tensor, the dimension that it splits."""
+        return {
+            mesh_dim: placement.dim  # type: ignore[attr-defined]
+            for mesh_dim, placement in enumerate(self.placements)
+            if not placement.is_replicate()
+        }
+
+    def offsets(self) -> list[int]:
+        # Where two mesh dimensions interleave on one of the tensor's, these only tell the ranks
+        # apart, which is all that rounding noise needs.
+        offsets, sizes = [0] * self.param.dim(), list(self.param.shape)
+        for mesh_dim, dim in self.splits().items():
+            ranks, rank = self.mesh.size(mesh_dim), self.mesh.get_local_rank(mesh_dim)
+            start, sizes[dim] = block(sizes[dim], ranks, rank)
+            offsets[dim] += start
+        return offsets
+
+    def gradient(self, grad: Tensor) -> Tensor:
+        """This share of the parameter's gradient, which tensor parallelism may leave unsummed."""
+        if not isinstance(grad, DTensor):
+            return self.part_of(grad)
+        if grad.placements != self.placements:
+            grad = grad.redistribute(placements=self.placements)
+        part = grad.to_local()
+        return part.wait() if hasattr(part, "wait") else part
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        if not isinstance(whole, DTensor):
+            return distribute_tensor(
+                whole.detach(), self.mesh, self.placements, src_data_rank=None
+            ).to_local()
+        theirs, ours = whole.device_mesh, self.mesh
+        if theirs is not ours and theirs.shape != ours.shape:
+            raise ValueError(
+                f"is a shard for a mesh of {tuple(theirs.shape)} ranks, not {tuple(ours.shape)}, "
+                f"so other shards are missing. {NOT_A_SHARD}"
+            )
+        if whole.placements != self.placements:
+            raise ValueError(
+                f"is split as {whole.placements}, not {self.placements}. {NOT_A_SHARD}"
+            )
+        if theirs is not ours:
+            there, here = theirs.get_coordinate() or (), ours.get_coordinate() or ()
+            if any(there[mesh_dim] != here[mesh_dim] for mesh_dim in self.splits()):
+                raise ValueError(
+                    f"is another rank's shard (of mesh position {list(there)}, not {list(here)}). "
+                    + NOT_A_SHARD
+                )
+        return whole.to_local()
+
+    def wrap(self, part: Tensor) -> Tensor:
+        return compat.dtensor_around(part, self.mesh, self.placements, self.param)

@@ -1,0 +1,182 @@
+"""The options and their checks."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Of stored state. It is kept in each group, the one place that every wrapper saves.
+FORMAT_VERSION = 1
+
+MARS_TYPES = ("adamw", "lion", "adamax", "shampoo", "muon")
+
+# These say how a step runs, not what it computes, so a checkpoint never overrides them.
+EXECUTION_OPTIONS = ("foreach", "fused", "capturable", "differentiable", "state_dtype")
+
+
+class Options(NamedTuple):
+    """One group's options, in a form that TorchScript can hold."""
+
+    lr: float  # or, outside TorchScript, a 0-dim tensor
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    gamma: float
+    mars_type: str
+    optimize_1d: bool
+    lr_1d_factor: float
+    betas_1d: tuple[float, float] | None
+    caution: bool
+    weight_decay_1d: float | None
+    clip_threshold: float | None
+    correct_first_step: bool
+    amsgrad: bool
+    maximize: bool
+    decoupled_weight_decay: bool
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    foreach: bool | None
+    fused: bool | None
+    state_dtype: torch.dtype | None
+
+
+def read_options(group: Mapping[str, Any]) -> Options:
+    """A group's present options, checked."""
+    values = checked(group)
+    if isinstance(values["lr"], Tensor):
+        values["lr"] = values["lr"].reshape(())
+    return Options(*(values[name] for name in Options._fields))
+
+
+def checked(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in `group` as plain Python values. Raises ValueError for a bad one."""
+    values = {name: check(name, group[name]) for name, check in _CHECKS.items() if name in group}
+    if values.get("fused") and values.get("foreach"):
+        raise ValueError("`fused` and `foreach` cannot be `True` together.")
+    for name in ("fused", "foreach"):
+        if values.get("differentiable") and values.get(name):
+            raise ValueError(f"`{name}` does not support `differentiable`; leave it at None.")
+    if values.get("differentiable") and (values.get("exact") or values.get("state_dtype")):
+        raise ValueError("`differentiable` cannot be combined with `exact` or `state_dtype`.")
+    return values
+
+
+def refuse_for_part_of_model(group: Mapping[str, Any]) -> None:
+    for name in ("max_grad_norm", "exact"):
+        if group.get(name):
+            raise ValueError(
+                f"{name} needs the whole model, but ZeroRedundancyOptimizer and "
+                "DistributedOptimizer give each optimizer a part of it. Use ShardedMars"
+                + (", or clip_grad_norm_ before step()." if name == "max_grad_norm" else ".")
+            )
+
+
+def _number(value: Any) -> float:
+    """NaN, which fails every range check, for anything that is not one real number."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor):
+        return float(value) if value.numel() == 1 else math.nan
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+
+
+def _non_negative(name: str, value: Any) -> float:
+    if not 0.0 <= (number := _number(value)) < math.inf:
+        label = {"lr": "learning rate", "eps": "epsilon value"}.get(name, f"{name} value")
+        raise ValueError(f"Invalid {label}: {value!r} ({name} must be a finite number >= 0)")
+    return number
+
+
+def _learning_rate(name: str, value: Any) -> float | Tensor:
+    if not isinstance(value, Tensor):
+        return _non_negative(name, value)
+    if value.numel() != 1:
+        raise ValueError(f"Tensor lr must be 1-element, not of shape {tuple(value.shape)}")
+    if value.device.type == "cpu":  # reading one on a GPU would stall the step
+        _non_negative(name, value.item())
+    return value
+
+
+def _limit(name: str, value: Any) -> float:
+    if not (number := _number(value)) > 0.0:
+        raise ValueError(f"Invalid {name} value: {value!r} (must be above 0, or None for no limit)")
+    return number
+
+
+def _betas(name: str, value: Any) -> tuple[float, float]:
+    if not hasattr(value, "__len__") or len(value) != 2:
+        raise ValueError(f"Invalid {name}: {value!r} (must be two numbers)")
+    first, second = map(_number, value)
+    for index, beta in enumerate((first, second)):
+        if not 0.0 <= beta < 1.0:
+            raise ValueError(
+                f"Invalid beta parameter at index {index}: {value[index]!r} "
+                f"({name} must lie in [0, 1))"
+            )
+    return first, second
+
+
+def _mars_type(name: str, value: Any) -> str:
+    short = value.lower().removeprefix("mars-") if isinstance(value, str) else None
+    if short == "m":
+        return "muon"
+    if short not in MARS_TYPES:
+        raise ValueError(f"Invalid {name}: {value!r} (choose from {', '.join(MARS_TYPES)})")
+    return str(short)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"Invalid {name} value: {value!r} (must be True or False)")
+    return bool(value)
+
+
+def _state_dtype(name: str, value: Any) -> torch.dtype:
+    if value != torch.bfloat16:
+        raise ValueError(f"Invalid {name}: {value!r} (must be None or torch.bfloat16)")
+    return value
+
+
+def _format_version(name: str, value: Any) -> int:
+    if value != FORMAT_VERSION:
+        raise ValueError(
+            f"the optimizer state has format version {value!r}, but this dist-mars reads "
+            f"version {FORMAT_VERSION}. A newer release wrote it: upgrade dist-mars."
+        )
+    return FORMAT_VERSION
+
+
+def _optional(check: Any) -> Any:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+_CHECKS = {
+    "lr": _learning_rate,
+    "betas": _betas,
+    "eps": _non_negative,
+    "weight_decay": _non_negative,
+    "gamma": _non_negative,
+    "mars_type": _mars_type,
+    "optimize_1d": _flag,
+    "lr_1d_factor": _non_negative,
+    "betas_1d": _optional(_betas),
+    "caution": _flag,
+    "weight_decay_1d": _optional(_non_negative),
+    "clip_threshold": _optional(_limit),
+    "correct_first_step": _flag,
+    "amsgrad": _flag,
+    "maximize": _flag,
+    "decoupled_weight_decay": _flag,
+    "max_grad_norm": _optional(_limit),
+    "skip_nonfinite": _flag,
+    "foreach": _optional(_flag),
+    "fused": _optional(_flag),
+    "capturable": _flag,
+    "differentiable": _flag,
+    "state_dtype": _optional(_state_dtype),
+    "exact": _flag,
+    "format_version": _format_version,
+}

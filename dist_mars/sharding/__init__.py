@@ -1,0 +1,1 @@
+"""ShardedMars: optimizer state split evenly over the ranks of a DDP job."""

@@ -1,0 +1,54 @@
+"""Who owns which rows, and which tensors travel together. Integers only."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+from dist_mars.mesh.blocks import block
+
+# A smaller tensor always splits by rows: its imbalance is not worth a strided copy.
+LARGE = 1 << 14
+# Blocks start at multiples of this many elements, which lets kernels use 16-byte accesses.
+ALIGNMENT = 8
+
+
+def shard_dim(shape: Sequence[int], ranks: int) -> int | None:
+    """The first dimension that splits about as evenly as any. None for a scalar."""
+    if not shape:
+        return None
+    if math.prod(shape) < LARGE:
+        return 0
+    fullest = [block(size, ranks, 0)[1] / size for size in shape]
+    return next(dim for dim, part in enumerate(fullest) if part <= 1.02 * min(fullest))
+
+
+def shard_shape(shape: Sequence[int], ranks: int, rank: int) -> tuple[int, ...]:
+    """Every rank holds the whole of a scalar."""
+    dim = shard_dim(shape, ranks)
+    return tuple(block(n, ranks, rank)[1] if d == dim else n for d, n in enumerate(shape))
+
+
+def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
+    """Strides without gaps for `shape`, with the dimensions in the order of the strides `like`."""
+    strides, stride = [0] * len(shape), 1
+    for dim in sorted(reversed(range(len(shape))), key=like.__getitem__):
+        strides[dim] = stride
+        stride *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def aligned(elements: int) -> int:
+    return -(-elements // ALIGNMENT) * ALIGNMENT
+
+
+def parcels(sizes: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:
+    """Tensors of one kind in runs of at most `limit`, or alone; last first, as backward goes."""
+    result: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for i in reversed(range(len(sizes))):
+        members, size = filling.get(kinds[i], ([], 0))
+        if not members or size + sizes[i] > limit:
+            members, size = [], 0
+            result.append(members)
+        members.append(i)
+        filling[kinds[i]] = members, size + sizes[i]
+    return result

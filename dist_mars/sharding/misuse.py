@@ -1,0 +1,138 @@
+"""What ShardedMars cannot do right, and how it notices."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_mars import compat
+from dist_mars.plan import Plan, Settings
+
+LATER = "register_ddp(ddp, step_in_backward=False)"
+
+UNEVEN_INPUTS = (
+    "ShardedMars cannot take uneven inputs under Join: a rank that has run out would stop "
+    "stepping its rows. Give every rank the same number of batches, pass "
+    "throw_on_early_termination=True, or use Mars."
+)
+GRAD_CHANGED = (
+    ".grad was changed after backward, for example by clip_grad_norm_, zero_grad or a backward "
+    "under no_sync. After register_ddp the gradients leave during backward, so the change would "
+    f"be ignored. To clip, use max_grad_norm with {LATER}, or do not call register_ddp."
+)
+NOT_REDUCED = (
+    "step() found a gradient that did not pass through DDP's hook. Run the last backward outside "
+    "no_sync, call step() once for it, and build DDP after unfreezing or adding parameters."
+)
+UNSCALED = (
+    "GradScaler.unscale_ changes .grad, which is not read after register_ddp. Let scaler.step "
+    "unscale, and clip with max_grad_norm."
+)
+# Stepping in backward has moved the moments by the time that these are noticed.
+SECOND_BACKWARD = (
+    "a second synced backward ran before step(), but stepping in backward has already used the "
+    f"first. Run all but the last backward under ddp.no_sync(), or use {LATER}."
+)
+OPTION_CHANGED = (
+    "an option (such as lr), a weight or the optimizer's state changed between backward and "
+    "step(), but stepping in backward has already used it. Change it before backward, "
+    f"or use {LATER}."
+)
+LOSS_SCALING = (
+    "GradScaler cannot be used when stepping in backward: the first buckets are stepped before "
+    f"an overflow in a later one is known. Use {LATER}."
+)
+MESSAGES = [GRAD_CHANGED, NOT_REDUCED, UNSCALED, SECOND_BACKWARD, OPTION_CHANGED, LOSS_SCALING]
+
+
+class Marks:
+    """How things stood when backward ended."""
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._params = [share.param for share in plan.shares]
+        self._grads = [(p.grad is not None and weakref.ref(p.grad)) for p in self._params]
+        self._grad_versions = [_version(p.grad) for p in self._params]
+        self._versions = [_version(p) for p in self._params]
+        self._options = _comparable(settings)
+
+    def grads_changed(self) -> bool:
+        return any(
+            (ref() if ref else None) is not param.grad or _version(param.grad) != version
+            for param, ref, version in zip(self._params, self._grads, self._grad_versions)
+        )
+
+    def inputs_changed(self, settings: Settings) -> bool:
+        versions = [_version(p) for p in self._params]
+        return versions != self._versions or _comparable(settings) != self._options
+
+
+def _version(tensor: Tensor | None) -> int:
+    return -1 if tensor is None else compat.version(tensor)
+
+
+def _comparable(settings: Settings) -> list[Any]:
+    """A rate on the GPU is not read: its address and version tell whether it changed."""
+    return [
+        o._replace(lr=(o.lr.data_ptr(), _version(o.lr))) if isinstance(o.lr, Tensor) else o
+        for o in settings.groups
+    ]
+
+
+def raise_together(message: str | None, device: torch.device, group: dist.ProcessGroup) -> None:
+    """Raises one of MESSAGES. CPU ranks tell each other; on a GPU that would stall every step."""
+    code = 0 if message is None else 1 + MESSAGES.index(message)
+    if device.type == "cpu":
+        worst = torch.tensor([code], device=device)
+        dist.all_reduce(worst, dist.ReduceOp.MAX, group)
+        code = code or int(worst)
+    if code:
+        raise RuntimeError(("" if message else "on another rank, ") + MESSAGES[code - 1])
+
+
+def refuse_uneven_inputs(ddp: DistributedDataParallel) -> None:
+    if compat.ddp_takes_uneven_inputs(ddp):
+        raise RuntimeError(UNEVEN_INPUTS)
+
+
+def refuse_in_backward(settings: Settings) -> None:
+    if settings.groups[0].max_grad_norm is not None:
+        raise ValueError(
+            f"max_grad_norm needs every gradient before any step, so it needs {LATER}."
+        )
+    if settings.exact:
+        raise ValueError(f"exact=True runs backward twice for one step, so it needs {LATER}.")
+
+
+def check_ranks(ddp: DistributedDataParallel, group: dist.ProcessGroup, same: bool) -> None:
+    """Ranks that share state must get the same gradients; under the hook, they make them."""
+    ours, theirs = (dist.get_process_group_ranks(g) for g in (group, ddp.process_group))
+    if not set(ours) <= set(theirs) or (same and len(ours) != len(theirs)):
+        raise ValueError(
+            f"ShardedMars is spread over ranks {ours}, but DDP averages over ranks {theirs}. "
+            "Give both the same process_group."
+        )
+
+
+def check_for_hook(ddp: DistributedDataParallel, params: Sequence[Tensor]) -> None:
+    if compat.ddp_bypasses_hook(ddp):
+        raise ValueError(
+            "register_ddp needs every gradient to reach the hook; build DDP without "
+            "delay_all_reduce_named_params and skip_all_reduce_unused_params."
+        )
+    theirs, ours = set(compat.ddp_parameters(ddp)), set(params)
+    for name, param in ddp.module.named_parameters():
+        if param in theirs and param not in ours:
+            raise ValueError(
+                f"DDP's parameter {name!r} is not in this optimizer, so under the hook nothing "
+                "would average its gradient. Add it as a group, or do not call register_ddp."
+            )
+    for param in params:
+        if param.requires_grad and param not in theirs:
+            raise ValueError(
+                f"a trainable parameter of shape {tuple(param.shape)} is not in this DDP module, "
+                "so its gradient would never reach the hook."
+            )

@@ -1,0 +1,39 @@
+"""Compiles the Triton programs for GPUs that need not be present, and checks the PTX."""
+
+import re
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from dist_mars.kernels import triton_programs as programs
+
+POINTERS = {"slots": "*i64", "grads": "*i64", "owners": "*i32"}
+# Dtype codes of weights, gradients and state: each branch on a code is taken at least once.
+DTYPES = [(0, 0, 0), (1, 1, 1), (2, 2, 2), (3, 3, 0)]
+
+
+def ptx(program, arch, warps, **constants):
+    constants = {name: constants[name] for name in program.arg_names if name in constants}
+    signature = {
+        name: "constexpr" if name in constants else POINTERS.get(name, "*fp64")
+        for name in program.arg_names
+    }
+    source = ASTSource(program, signature, constants)
+    code = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": warps}).asm["ptx"]
+    assert f".target sm_{arch}" in code
+    assert not re.search(r"\b(atom|red)\.", code), "atomics would make sums depend on timing"
+    return code
+
+
+for arch in 80, 90:
+    for flag in False, True:
+        ptx(programs.add_up, arch, 1, COUNTS=flag)
+        ptx(programs.prepare, arch, 1, ADVANCE=flag)
+    for w, g, s in DTYPES:
+        ptx(programs.count, arch, 4, W=w, G=g, S=s)
+        wide = r"\.global\.(v4\.b32|v2\.b64)"
+        assert re.search("ld" + wide, ptx(programs.measure, arch, 4, G=g, S=s))
+        applied = ptx(programs.apply, arch, 4, W=w, G=g, S=s)
+        assert re.search("ld" + wide, applied) and re.search("st" + wide, applied)
+    print(f"sm_{arch}")

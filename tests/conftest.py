@@ -1,0 +1,49 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+os.environ["TP_SOCKET_IFNAME"] = "lo"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        "foreach",
+        "fused-cpu",
+        "triton-interpreter",
+        pytest.param("reference-cuda", marks=pytest.mark.cuda),
+        pytest.param("foreach-cuda", marks=pytest.mark.cuda),
+        pytest.param("fused-cuda", marks=pytest.mark.cuda),
+    ]
+)
+def kernel(request, monkeypatch):
+    """The device, and the options that select each kernel."""
+    name = request.param
+    if name == "triton-interpreter":
+        pytest.importorskip("triton")
+        if torch.cuda.is_available():
+            pytest.skip("the compiled kernel runs instead")
+        from dist_mars.kernels import cuda, select
+
+        monkeypatch.setattr(select, "_fused_kernel", lambda device: cuda.TritonKernel)
+    options = {"reference": {"foreach": False}, "foreach": {"foreach": True}}
+    device = "cuda" if name.endswith("cuda") else "cpu"
+    return device, options.get(name.split("-")[0], {"fused": True})

@@ -1,0 +1,90 @@
+"""A small model with every awkward kind of parameter, and loops that train it."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from oracles import timm_optim
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_mars import ShardedMars
+
+MODES = ["no hook", "hook", "in backward"]
+BATCH = 12
+# Gradient norms on both sides of the clip.
+LOSS_SCALES = [0.3, 20.0, 1.0, 0.1, 40.0, 3.0, 0.5, 10.0, 2.0]
+OPTIONS = dict(lr=1e-2, weight_decay=0.1, gamma=0.1, eps=1e-4)
+
+
+class Net(nn.Module):
+    """Tied, frozen, channels_last, scalar and one-row parameters; no size divides evenly."""
+
+    def __init__(self, unused=False, channels_last=True, scalar=True):
+        super().__init__()
+        torch.manual_seed(1)
+        self.conv = nn.Conv2d(2, 5, 2)
+        if channels_last:
+            self.conv.to(memory_format=torch.channels_last)
+        self.first = nn.Linear(20, 7)
+        self.tied = nn.Linear(7, 7)
+        self.twin = nn.Linear(7, 7)
+        self.twin.weight = self.tied.weight
+        self.frozen = nn.Linear(7, 7).requires_grad_(False)
+        self.last = nn.Linear(7, 1)
+        self.gain = nn.Parameter(torch.full(() if scalar else (1,), 1.5))
+        self.unused = nn.Linear(3, 3) if unused else None
+
+    def forward(self, x):
+        x = self.first(self.conv(x.to(self.conv.weight)).tanh().flatten(1)).tanh()
+        return self.last(self.frozen(self.twin(self.tied(x).tanh()))) * self.gain
+
+
+def batch(step, group=None, whole=False):
+    generator = torch.Generator().manual_seed(step)
+    x, y = torch.randn(BATCH, 2, 3, 3, generator=generator), torch.randn(BATCH, 1, generator=generator)
+    if whole:
+        return x, y
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    return x.chunk(ranks)[rank], y.chunk(ranks)[rank]
+
+
+def loss_of(model, x, y, step):
+    output = model(x)
+    return (output - y.to(output)).square().mean() * LOSS_SCALES[step % len(LOSS_SCALES)]
+
+
+def train(
+    model, optimizer, steps=9, start=0, *, whole=False, group=None, scheduler=None, micro=1,
+    set_to_none=True, clip=None,
+):  # fmt: skip
+    for step in range(start, start + steps):
+        x, y = batch(step, group, whole)
+        for i, part in enumerate(zip(x.chunk(micro), y.chunk(micro))):
+            with model.no_sync() if i < micro - 1 else contextlib.nullcontext():
+                (loss_of(model, *part, step) / micro).backward()
+        if clip is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+        if scheduler is not None:
+            scheduler.step()
+    return optimizer
+
+
+def timm_run(model=None, steps=9, clip=None, **options):
+    """timm's Mars in one process, on the whole batch."""
+    model = model or Net()
+    optimizer = timm_optim().Mars(model.parameters(), **OPTIONS | options)
+    return train(model, optimizer, steps, whole=True, clip=clip)
+
+
+def sharded(mode, model=None, params=None, ddp=None, reduce_dtype=None, group=None, **options):
+    """DDP with buckets of a few tensors each, and a ShardedMars in `mode`."""
+    model = model or Net()
+    model = DistributedDataParallel(model, bucket_cap_mb=2e-4, process_group=group, **ddp or {})
+    optimizer = ShardedMars(params or model.parameters(), **OPTIONS | options, process_group=group)
+    if mode != "no hook":
+        in_backward = mode == "in backward"
+        optimizer.register_ddp(model, step_in_backward=in_backward, reduce_dtype=reduce_dtype)
+    return model, optimizer

@@ -1,0 +1,131 @@
+"""What our results are compared with: timm, and the rule written out in fp64."""
+
+import functools
+import importlib
+import importlib.util
+import math
+import sys
+import types
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+TOLERANCE = 2e-5
+MOMENTS = ("exp_avg", "exp_avg_sq", "exp_inf", "max_exp_avg_sq", "last_grad")
+
+
+@functools.cache
+def timm_optim():
+    """timm.optim without timm's models, which need a torchvision that matches torch's build."""
+    spec = importlib.util.find_spec("timm")
+    if spec is None:
+        pytest.skip("timm is not installed")
+    sys.modules["timm"] = importlib.util.module_from_spec(spec)
+    sys.modules["timm.models"] = types.SimpleNamespace(group_parameters=None)
+    try:
+        return importlib.import_module("timm.optim")
+    finally:
+        del sys.modules["timm"], sys.modules["timm.models"]
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+
+
+def assert_near(actual, expected, tolerance=TOLERANCE, what=""):
+    """The largest error, relative to the largest expected value."""
+    actual, expected = whole(actual), whole(expected)
+    assert actual.shape == expected.shape, what
+    if actual.numel():
+        wide = torch.complex128 if actual.is_complex() else torch.float64
+        error = (actual.to(wide) - expected.to(wide)).abs().max()
+        assert error <= tolerance * expected.abs().max().double(), f"{what}: off by {error}"
+
+
+def params_of(optimizer):
+    groups = getattr(optimizer, "param_groups", None) or [optimizer.param_group]
+    return [param for group in groups for param in group["params"]]
+
+
+def assert_same_training(ours, theirs, tolerance=TOLERANCE):
+    """Weights, counters and every moment that we keep."""
+    pairs = list(zip(params_of(ours), params_of(theirs), strict=True))
+    for i, (p, q) in enumerate(pairs):
+        assert_near(p, q, tolerance, f"weight {i}")
+        assert_same_state(ours.state.get(p, {}), theirs.state.get(q, {}), tolerance, f"of {i}")
+
+
+def assert_same_state(ours, theirs, tolerance=TOLERANCE, what=""):
+    assert int(ours.get("step", 0)) == int(theirs.get("step", 0)), f"step {what}"
+    assert "exp_avg" in ours or not theirs.get("step", 0)
+    for name in MOMENTS:
+        if name in ours and name in theirs:
+            assert_near(ours[name], theirs[name], tolerance, f"{name} {what}")
+
+
+def newton_schulz(m):
+    x = m.flatten(1) / m.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    return x.reshape(m.shape)
+
+
+class PlainMars(torch.optim.Optimizer):
+    """docs/optimizer.md line by line, sharing no code with the package. Give it fp64 weights."""
+
+    def __init__(self, params, **options):
+        defaults = dict(
+            lr=3e-3, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.0, gamma=0.025, mars_type="adamw",
+            optimize_1d=False, lr_1d_factor=1.0, betas_1d=None, caution=False, weight_decay_1d=None,
+            clip_threshold=1.0, correct_first_step=False, amsgrad=False, maximize=False,
+            decoupled_weight_decay=True, max_grad_norm=None,
+        )  # fmt: skip
+        super().__init__(params, defaults | options)
+
+    @torch.no_grad()
+    def step(self):
+        grads = [p.grad for p in params_of(self) if p.grad is not None]
+        norm = math.sqrt(sum(g.square().sum() for g in grads))
+        for group in self.param_groups:
+            o = types.SimpleNamespace(**group)
+            scale = 1 if o.max_grad_norm is None else min(1, o.max_grad_norm / (norm + 1e-6))
+            for p in o.params:
+                if p.grad is not None:
+                    self._step(p, p.grad * scale * (-1 if o.maximize else 1), self.state[p], o)
+
+    def _step(self, p, g, state, o):
+        t = state["step"] = state.get("step", 0) + 1
+        (beta1, beta2), lr, decay, kind, c = o.betas, o.lr, o.weight_decay, o.mars_type, g
+        if p.dim() < 2 and not o.optimize_1d:
+            (beta1, beta2), lr, kind = o.betas_1d or o.betas, lr * o.lr_1d_factor, "adamw"
+            decay = decay if o.weight_decay_1d is None else o.weight_decay_1d
+        else:
+            if t > 1 or o.correct_first_step:
+                c = g + o.gamma * beta1 / (1 - beta1) * (g - state.get("last_grad", 0))
+            state["last_grad"] = g
+            if o.clip_threshold is not None:
+                c = c / max(1, c.norm() / o.clip_threshold)
+        if not o.decoupled_weight_decay:
+            c, decay = c + decay * p, 0
+        m = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * c
+        if o.caution:
+            mask = (m * g > 0).double()
+            m = m * mask / max(mask.mean(), 1e-3)
+        if kind == "lion":
+            u = m.sign()
+        elif kind == "adamax":
+            n = beta2 * state.get("exp_inf", torch.zeros_like(p))
+            n = state["exp_inf"] = torch.maximum(n, c.abs() + o.eps)
+            u = m / (1 - beta1**t) / n
+        elif kind == "adamw" or p.dim() < 2:
+            v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * c * c
+            if o.amsgrad:
+                v = state["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", v), v)
+            u = m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + o.eps)
+        else:
+            rows, cols = m.flatten(1).shape
+            gains = {"shampoo": max(1, rows / cols) ** 0.5, "muon": 0.2 * max(rows, cols) ** 0.5}
+            u = newton_schulz(m) * gains[kind]
+        p -= lr * (u + decay * p)

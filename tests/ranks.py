@@ -1,0 +1,67 @@
+"""Runs a function on real processes that talk over loopback."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+# Forking from a server that has imported torch saves seconds a process.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["dist_mars", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+
+
+def run(ranks, function, *args, backend="gloo", timeout=120, group_timeout=60, may_die=()):
+    """`function(*args)` must return on every rank, except those in `may_die`."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = ranks, folder, backend, group_timeout, dict(os.environ), function, args
+        processes = [CONTEXT.Process(target=_main, args=(r, *shared)) for r in range(ranks)]
+        deadline = time.monotonic() + timeout
+        try:
+            for process in processes:
+                process.start()
+            watched = {p.sentinel: p for r, p in enumerate(processes) if r not in may_die}
+            while watched:
+                ended = multiprocessing.connection.wait(watched, deadline - time.monotonic())
+                assert ended, f"still running after {timeout} s"
+                for process in map(watched.pop, ended):
+                    process.join()
+                    assert process.exitcode == 0, f"rank {processes.index(process)} failed"
+        finally:
+            for process in processes:
+                if process.pid:
+                    process.kill()
+                    process.join()
+            for name in sorted(os.listdir(folder)):
+                if name.startswith("error"):
+                    with open(os.path.join(folder, name)) as report:
+                        print(name, report.read(), file=sys.stderr)
+
+
+def _main(rank, ranks, folder, backend, group_timeout, environment, function, args):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    try:
+        if backend is None:  # the function starts what it needs
+            function(rank, folder, *args)
+        else:
+            if backend == "nccl":
+                torch.cuda.set_device(rank)
+            store = dist.FileStore(f"{folder}/store", ranks)
+            limit = timedelta(seconds=group_timeout)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=limit)
+            function(*args)
+            if dist.is_initialized():
+                dist.barrier()
+    except BaseException:
+        with open(f"{folder}/error on rank {rank}", "w") as report:
+            traceback.print_exc(file=report)
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,91 @@
+"""The compiled kernels as artefacts: targets, instruction sets, threads and fallbacks."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from oracles import params_of
+from tensors import train, weights
+
+from dist_mars import Mars
+from dist_mars.kernels import cpu, select, upload
+
+
+def test_triton_compiles_for_ampere_and_hopper():
+    pytest.importorskip("triton")
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_triton.py")
+    done = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, text=True, timeout=280
+    )
+    assert done.stdout.split() == ["sm_80", "sm_90"], done.stderr
+
+
+def result(dtype):
+    options = dict(caution=True, amsgrad=True, state_dtype=torch.bfloat16, fused=True)
+    optimizer = train(Mars(weights([(301, 777), (5,)], dtype), **options), 3)
+    return params_of(optimizer), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_every_instruction_set_and_thread_count_gives_the_same_bits(dtype, monkeypatch):
+    expected, load = result(dtype), cpu.load
+    sets = ["default", "avx2", "avx512"]
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    for threads, name in enumerate(sets[: sets.index(best) + 1 if best in sets else 1], 2):
+        torch.set_num_threads(threads)
+        monkeypatch.setattr(cpu, "load", lambda name=name: load(name))
+        torch.testing.assert_close(result(dtype), expected, rtol=0, atol=0)
+
+
+def test_every_fp16_value_passes_through_the_cpu_kernel():
+    values = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    values = values[values.isfinite()]
+    results = []
+    for options in dict(fused=True), dict(foreach=False):
+        p = values.clone()
+        optimizer = Mars([p], lr=1.0, mars_type="lion", optimize_1d=True, **options)
+        p.grad = -values.sign()
+        for lr in 0.0, 2.0**-25, 2.0**-12, 16.0:
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+            results.append(p.clone())
+    torch.testing.assert_close(results[:4], results[4:], rtol=0, atol=0)
+    assert torch.equal(results[0], values) and results[3].isinf().any()
+
+
+def test_selection_follows_torch():
+    choices = [{}, dict(fused=True), dict(foreach=True), dict(foreach=False), dict(fused=False)]
+    names = [Mars(weights(), **options).kernel for options in choices]
+    assert names == ["fused-cpu", "fused-cpu", "foreach", "reference", "reference"]
+
+
+def test_a_weight_with_gaps_takes_foreach():
+    whole = torch.ones(4, 6)
+    optimizer = train(Mars([whole[:, ::2]]), 2)
+    assert optimizer.kernel == "foreach"
+    assert (whole[:, 1::2] == 1).all() and (whole[:, ::2] != 1).all()
+    with pytest.raises(RuntimeError, match="gaps in memory"):
+        train(Mars([whole[:, ::2]], fused=True))
+
+
+def test_a_missing_kernel_gives_way_with_one_warning(monkeypatch):
+    def missing():
+        raise OSError("it was not built")
+
+    monkeypatch.setattr(cpu, "load", missing)
+    monkeypatch.setattr(select, "_fused_kernel", select._fused_kernel.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="not built") as caught:
+        assert train(Mars(weights())).kernel == train(Mars(weights())).kernel == "foreach"
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match=r"fused=True.*not built"):
+        train(Mars(weights(), fused=True))
+
+
+def test_a_table_built_under_capture_holds_the_same_values(monkeypatch):
+    monkeypatch.setattr(upload, "capturing", lambda device: True)
+    for values, dtype in ([2**47 + 1, -1], torch.int64), ([0.1, float("inf")], torch.float64):
+        assert upload.upload(values, dtype, torch.device("cpu")).tolist() == values

@@ -1,0 +1,199 @@
+"""ShardedMars in each mode, on real processes, against timm in one process."""
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from models import MODES, OPTIONS, Net, batch, loss_of, sharded, timm_run, train
+from oracles import assert_near, assert_same_state, assert_same_training, params_of, timm_optim
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+
+from dist_mars import Mars, ShardedMars, _FunctionalMars
+from dist_mars.kernels.precision import master_weight
+from dist_mars.sharding.collectives import Exchange
+
+
+def plain(mode):
+    for options in {}, dict(caution=True), dict(mars_type="lion", optimize_1d=True):
+        assert_same_training(train(*sharded(mode, **options)), timm_run(**options))
+
+
+def groups_and_scheduler(mode):
+    def groups(model):
+        matrices = [p for p in model.parameters() if p.dim() >= 2]
+        others = [p for p in model.parameters() if p.dim() < 2]
+        return [{"params": others, "weight_decay": 0.0}, {"params": matrices, "lr": 3e-2}]
+
+    def schedule(optimizer):
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.01, 0.03], total_steps=10)
+
+    model, alone = Net(), Net()
+    ddp, ours = sharded(mode, model, groups(model))
+    theirs = timm_optim().Mars(groups(alone), **OPTIONS)
+    train(ddp, ours, scheduler=schedule(ours))
+    assert_same_training(ours, train(alone, theirs, whole=True, scheduler=schedule(theirs)))
+
+
+def ddp_options(mode):
+    expected = timm_run()
+    for view in False, True:
+        for set_to_none in False, True:
+            ddp, ours = sharded(mode, ddp=dict(gradient_as_bucket_view=view))
+            assert_same_training(train(ddp, ours, micro=2, set_to_none=set_to_none), expected)
+        ddp, ours = sharded(mode, ddp=dict(gradient_as_bucket_view=view, static_graph=True))
+        assert_same_training(train(ddp, ours), expected)
+
+
+class Branches(nn.Module):
+    """Each sample picks a branch, so a parameter is used on all, some or none of the ranks."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.always, self.rare = nn.Linear(18, 1), nn.Linear(18, 1)
+
+    def forward(self, x):
+        x = x.flatten(1)
+        picked = x[:, :1] > 1.3
+        return self.always(x) + (self.rare(x) * picked if picked.any() else 0)
+
+
+def unused(mode):
+    for ddp in dict(find_unused_parameters=True), dict(static_graph=True):
+        ours = train(*sharded(mode, Net(unused=True), ddp=ddp))
+        assert_same_training(ours, timm_run(Net(unused=True)))
+    for view, set_to_none in (False, True), (True, True), (False, False):
+        alone = Branches()
+        theirs = timm_optim().Mars(alone.parameters(), **OPTIONS)
+        train(alone, theirs, whole=True, set_to_none=set_to_none)
+        assert not set_to_none or 0 < theirs.state[alone.rare.weight]["step"] < 9
+        ddp = dict(find_unused_parameters=True, gradient_as_bucket_view=view)
+        assert_same_training(train(*sharded(mode, Branches(), ddp=ddp), set_to_none=set_to_none), theirs)
+
+
+def global_clip(mode):
+    expected = timm_run(clip=2.0)
+    if mode != "in backward":
+        assert_same_training(train(*sharded(mode, max_grad_norm=2.0)), expected)
+    if mode == "no hook":
+        assert_same_training(train(*sharded(mode), clip=2.0), expected)
+
+
+class Given(nn.Module):
+    """The gradient of each parameter is the input."""
+
+    def __init__(self, *params):
+        super().__init__()
+        self.params = nn.ParameterList(params)
+
+    def forward(self, *grads):
+        return sum((p * g.to(p.dtype)).real.sum() for p, g in zip(self.params, grads))
+
+
+def mixed_dtypes_and_splits(mode):
+    dtypes = [torch.bfloat16, torch.float32, torch.float16, torch.float64, torch.complex64]
+    shapes = [(5, 3), (1, 131, 129), (4,), (5, 60, 60), (3, 2)]
+    models = [Given(*(torch.ones(s, dtype=d) for s, d in zip(shapes, dtypes))) for _ in range(2)]
+    (ddp, ours), theirs = sharded(mode, models[0]), Mars(models[1].parameters(), **OPTIONS)
+    for _ in range(4):
+        # Multiples of 3 / 32 are exact in bf16, also once divided among the ranks.
+        grads = [torch.randint(-5, 6, shape) * 3 / 32 for shape in shapes]
+        for model, optimizer in (ddp, ours), (models[1], theirs):
+            model(*grads).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    state = ours.full_state_dict()["state"]
+    for i, (p, q) in enumerate(zip(params_of(ours), params_of(theirs))):
+        assert_same_state(state[i], theirs.state[q])
+        expected = master_weight(q.detach(), theirs.state[q].get("remainder"))
+        assert_near(master_weight(p.detach(), state[i].get("remainder")), expected)
+    if dist.get_world_size() > 1:
+        assert ours.state[params_of(ours)[3]]["exp_avg"].placements == (Shard(1),)
+
+
+def in_every_mode(scenario):
+    for mode in MODES:
+        scenario(mode)
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize(
+    "scenario",
+    [plain, groups_and_scheduler, ddp_options, unused, global_clip, mixed_dtypes_and_splits],
+)
+def test_equals_one_process(scenario, world):
+    ranks.run(world, in_every_mode, scenario)
+
+
+def halves(mode):
+    ddp, optimizer = sharded(mode, Given(torch.zeros(2, 4)))
+    ddp(torch.full((2, 4), 0.4)).backward()  # each row has norm 0.8
+    optimizer.step()
+    (state,) = optimizer.state.values()
+    assert isinstance(state["exp_avg"], DTensor) and state["exp_avg"].to_local().shape == (1, 4)
+    assert_near(state["exp_avg"].full_tensor().norm(), torch.tensor(0.1))
+
+
+def other_kernels(mode):
+    for select in dict(foreach=True), dict(foreach=False):
+        ddp = dict(find_unused_parameters=True)
+        ours = train(*sharded(mode, Net(unused=True), ddp=ddp, caution=True, **select))
+        assert_same_training(ours, timm_run(Net(unused=True), caution=True))
+
+
+def reduce_scatter(mode):
+    Exchange._has_reduce_scatter = lambda self, device: True  # NCCL's path, which gloo also has
+    plain(mode)
+
+
+def subgroups(mode):
+    groups = [dist.new_group([0, 2]), dist.new_group([1])]
+    group, options = groups[dist.get_rank() % 2], dict(lr=0.01 * (1 + dist.get_rank() % 2))
+    ours = train(*sharded(mode, group=group, **options), group=group)
+    assert_same_training(ours, timm_run(**options))
+
+
+def timing(mode):
+    """The engine runs during backward only when asked to, and the weights wait for step()."""
+    applied, apply = [], _FunctionalMars.apply
+    _FunctionalMars.apply = lambda self, step: (applied.append(step), apply(self, step))
+    ddp, optimizer = sharded(mode)
+    early = []
+    ddp.module.conv.weight.register_hook(lambda grad: early.append(len(applied)))
+    for step in range(3):
+        applied.clear()
+        before = [p.clone() for p in ddp.parameters()]
+        loss_of(ddp, *batch(step), step).backward()
+        assert bool(applied) == (mode == "in backward")
+        assert all(map(torch.equal, before, ddp.parameters()))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert not torch.equal(before[0], next(ddp.parameters()))
+    assert (early[-1] > 0) == (mode == "in backward")
+    _FunctionalMars.apply = apply
+
+
+def edited_weights(mode):
+    (ddp, ours), alone = sharded(mode), Net()
+    theirs = timm_optim().Mars(alone.parameters(), **OPTIONS)
+    for step in range(3):
+        train(ddp, ours, 1, step)
+        train(alone, theirs, 1, step, whole=True)
+        for model in ddp.module, alone:
+            model.first.weight.data.clamp_(-0.1, 0.1)
+    assert_same_training(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "world"),
+    [(halves, 2), (other_kernels, 3), (reduce_scatter, 3), (subgroups, 3), (timing, 2), (edited_weights, 2)],
+)
+def test_particulars(scenario, world):
+    ranks.run(world, in_every_mode, scenario)
+
+
+def test_without_a_process_group_it_is_one_rank():
+    model = Net()
+    ours = train(model, ShardedMars(model.parameters(), **OPTIONS), whole=True)
+    assert_same_training(ours, timm_run())

@@ -1,0 +1,183 @@
+"""What ShardedMars refuses: by name, on every rank, and without a hang."""
+
+import os
+import time
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from models import MODES, Net, batch, loss_of, sharded, timm_run, train
+from oracles import assert_same_training
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_mars import ShardedMars
+
+
+def backward(ddp, step=0):
+    loss_of(ddp, *batch(step), step).backward()
+
+
+def refused_step(ddp, optimizer, message):
+    before = [p.clone() for p in ddp.parameters()]
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    assert all(map(torch.equal, before, ddp.parameters()))
+    optimizer.zero_grad()
+
+
+def changed_gradients():
+    def replace(ddp):
+        ddp.module.gain.grad = ddp.module.gain.grad * 2
+
+    def on_one_rank(ddp):
+        if dist.get_rank() == 1:
+            ddp.module.gain.grad.mul_(2)
+
+    def clip(ddp):
+        torch.nn.utils.clip_grad_norm_(ddp.parameters(), 0.1)
+
+    for mode in MODES[1:]:
+        for view in False, True:
+            ddp, optimizer = sharded(mode, ddp=dict(gradient_as_bucket_view=view))
+            for change in clip, replace, on_one_rank:
+                backward(ddp)
+                change(ddp)
+                refused_step(ddp, optimizer, "changed after backward.*clip_grad_norm_")
+            with ddp.no_sync():
+                backward(ddp)
+            refused_step(ddp, optimizer, "did not pass through DDP's hook")
+            train(ddp, optimizer)
+            if mode == "hook":  # there a refused step leaves no trace
+                assert_same_training(optimizer, timm_run())
+
+
+def stepping_in_backward():
+    for options in dict(max_grad_norm=1.0), dict(exact=True):
+        with pytest.raises(ValueError, match=f"{next(iter(options))}.*step_in_backward=False"):
+            sharded("in backward", **options)
+    ddp, optimizer = sharded("in backward")
+    backward(ddp)
+    optimizer.param_groups[0]["lr"] /= 2
+    refused_step(ddp, optimizer, "option.*changed between backward and step")
+    backward(ddp)
+    ddp.module.gain.detach().add_(1)
+    refused_step(ddp, optimizer, "a weight.*changed between backward and step")
+    backward(ddp)
+    backward(ddp)
+    refused_step(ddp, optimizer, "second synced backward.*no_sync")
+    optimizer.param_groups[0]["max_grad_norm"] = 1.0
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        backward(ddp)
+
+
+def two_synced_backwards_add_up():
+    ddp, optimizer = sharded("hook")
+    for step in range(9):
+        for _ in range(2):
+            (loss_of(ddp, *batch(step), step) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.step()  # with no gradient at all, as in torch, nothing happens
+    assert_same_training(optimizer, timm_run())
+
+
+def wrong_registration():
+    ddp = DistributedDataParallel(Net())
+    with pytest.raises(TypeError, match="DistributedDataParallel"):
+        ShardedMars(ddp.parameters()).register_ddp(ddp.module)
+    with pytest.raises(ValueError, match="'gain' is not in this optimizer"):
+        ShardedMars(ddp.module.conv.parameters()).register_ddp(ddp)
+    with pytest.raises(ValueError, match="not in this DDP module"):
+        ShardedMars([*ddp.parameters(), torch.ones(2, requires_grad=True)]).register_ddp(ddp)
+    with pytest.raises(ValueError, match="step_in_backward=False, but rank 1"):
+        ShardedMars(ddp.parameters()).register_ddp(ddp, step_in_backward=dist.get_rank() == 1)
+    ddp, optimizer = sharded("hook")
+    with pytest.raises(ValueError, match="already called"):
+        optimizer.register_ddp(ddp)
+
+    alone, _ = dist.new_subgroups(1)
+    ddp = DistributedDataParallel(Net(), process_group=alone)
+    with pytest.raises(ValueError, match="same process_group"):
+        ShardedMars(ddp.parameters()).register_ddp(ddp)
+    with pytest.raises(ValueError, match="same process_group"):
+        train(ddp, ShardedMars(ddp.parameters()))
+
+
+def sparse_gradients():
+    for mode in MODES:
+        ddp, optimizer = sharded(mode, torch.nn.Embedding(5, 3, sparse=True))
+        with pytest.raises(RuntimeError, match="sparse gradients"):
+            ddp(torch.tensor([1])).sum().backward()
+            optimizer.step()
+
+
+def different_ranks():
+    rank = dist.get_rank()
+    with pytest.raises(ValueError, match=r"rank 0 has lr=0.1 in group 0, but rank 1 has lr=0.2"):
+        ShardedMars([torch.ones(2)], lr=0.1 * (1 + rank))
+    with pytest.raises(ValueError, match=r"parameter w .* shape \(2,\).* shape \(3,\)"):
+        ShardedMars([("w", torch.ones(2 + rank))])
+    with pytest.raises(ValueError, match="rank 0 has nothing more"):
+        ShardedMars([{"params": [torch.ones(2)]} for _ in range(1 + rank)])
+    with pytest.raises(ValueError, match="Invalid learning rate: -1"):
+        ShardedMars([torch.ones(2)], lr=-rank)
+    optimizer = ShardedMars([torch.ones(2)])
+    with pytest.raises(ValueError, match="gamma"):
+        optimizer.add_param_group({"params": [torch.ones(2)], "gamma": rank})
+    assert len(optimizer.param_groups) == 1
+
+
+def uneven_inputs():
+    for mode in MODES:
+        ddp, optimizer = sharded(mode)
+        with pytest.raises(RuntimeError, match="uneven inputs"), Join([ddp, optimizer]):
+            train(ddp, optimizer, 2 + dist.get_rank())
+        ddp, optimizer = sharded(mode)
+        with pytest.raises(RuntimeError, match="uneven inputs"), ddp.join():
+            train(ddp, optimizer, 2 + dist.get_rank())
+        ddp, optimizer = sharded(mode)
+        ending = ddp.join(throw_on_early_termination=True)
+        with pytest.raises(RuntimeError, match="exhausted"), ending:
+            train(ddp, optimizer, 2 + dist.get_rank())
+        assert_same_training(optimizer, timm_run(steps=2))
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        changed_gradients,
+        stepping_in_backward,
+        two_synced_backwards_add_up,
+        wrong_registration,
+        sparse_gradients,
+        different_ranks,
+        uneven_inputs,
+    ],
+)
+def test_on_two_ranks(scenario):
+    ranks.run(2, scenario)
+
+
+def lose_a_peer(mode, fault, after_backward):
+    ddp, optimizer = sharded(mode)
+    train(ddp, optimizer, 3)
+    dist.barrier()
+    if fault == "stalls":
+        dist.distributed_c10d._set_pg_timeout(ranks.timedelta(seconds=1))
+    if dist.get_rank() == 1:
+        if after_backward:
+            backward(ddp)
+        time.sleep(600 if fault == "stalls" else 0)
+        os._exit(0)
+    with pytest.raises(RuntimeError, match=r"Timed out|Connection|closed"):
+        train(ddp, optimizer, 1)
+    os._exit(0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("after_backward", [False, True])
+@pytest.mark.parametrize("fault", ["dies", "stalls"])
+def test_a_lost_peer_raises_in_that_step(mode, fault, after_backward):
+    ranks.run(3, lose_a_peer, mode, fault, after_backward, may_die=[1], timeout=40)
