@@ -1,0 +1,1 @@
+"""The trainer's Hydra configs. docs/trainer.md describes every key."""

@@ -1,0 +1,20 @@
+# @package _global_
+# GPT-2 small as the MARS paper trains it. Needs data.path.
+defaults:
+  - override /model: gpt2_small
+  - override /data: files
+  - override /optimizer: mars_paper
+
+steps: 100000
+batch_size: 480
+micro_batch_size: 15
+schedule:
+  warmup_steps: 2000
+  final_lr_factor: 0.005
+eval:
+  every: 1000
+  sequences: 4800
+checkpoint:
+  every: 1000
+log:
+  every: 10

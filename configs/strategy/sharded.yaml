@@ -1,0 +1,3 @@
+# ShardedMars with no hook: DDP averages the gradients.
+name: sharded
+reduce_dtype: null

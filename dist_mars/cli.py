@@ -1,0 +1,44 @@
+"""The `dist-mars` command."""
+
+import importlib
+import sys
+
+BENCHMARKS = {
+    "step": "time one optimizer step against AdamW and timm",
+    "iteration": "time whole training iterations in each way of sharding",
+    "scale": "show how state and traffic change with the number of ranks",
+    "convergence": "tune each optimizer's rate, then compare validation loss over seeds",
+    "soak": "kill a run at random moments and check that it ends bit-equal",
+}
+
+USAGE = """\
+usage: dist-mars train [KEY=VALUE ...]   train a language model under torchrun
+       dist-mars bench NAME [ARG ...]    run a benchmark
+
+benchmarks:
+{}
+
+`dist-mars train --help` and `dist-mars bench NAME --help` list the options.""".format(
+    "\n".join(f"  {name:<12} {purpose}" for name, purpose in BENCHMARKS.items())
+)
+
+
+def main(argv: list[str] | None = None) -> None:
+    # Commands are imported only when run: each has its own heavy dependencies.
+    match sys.argv[1:] if argv is None else argv:
+        case ["train", *overrides]:
+            from dist_mars.train.launch import launch
+
+            sys.exit(launch(overrides))
+        case ["bench", name, *args] if name in BENCHMARKS:
+            importlib.import_module(f"dist_mars.bench.{name}").main(args)
+        case ["-h" | "--help"] | ["bench", "-h" | "--help"]:
+            print(USAGE)
+        case words:
+            cause = f"unknown command: {' '.join(words)}" if words else "no command given"
+            print(f"error: {cause}\n\n{USAGE}", file=sys.stderr)
+            sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Refuses bad values and impossible mixes before any rank is started."""
+
+import importlib.util
+import io
+import math
+from typing import Any
+
+import torch
+
+from dist_mars.train.errors import TrainError
+from dist_mars.train.optimizers import check_options
+from dist_mars.train.schema import Config, GPTConfig, MarsConfig
+
+SHARDED = ("sharded_backward", "sharded_reduce", "sharded")
+
+# Keys that are null, or absent from the chosen group, pass every table.
+CHOICES = {
+    "device": ("auto", "cpu", "cuda"),
+    "schedule.decay": ("cosine", "linear", "constant"),
+    "strategy.name": (*SHARDED, "ddp", "zero", "fsdp2"),
+    "strategy.reduce_dtype": ("float32", "bfloat16"),
+    "optimizer.state_dtype": ("float32", "bfloat16"),
+}
+POSITIVE = (
+    "nproc steps batch_size micro_batch_size max_skipped_in_a_row timeout_seconds log.every "
+    "eval.sequences model.seq_len model.vocab_size model.layers model.heads model.width "
+    "data.val_fraction optimizer.max_grad_norm"
+)
+NOT_NEGATIVE = (
+    "seed schedule.warmup_steps schedule.final_lr_factor eval.every checkpoint.every "
+    "checkpoint.keep model.dropout optimizer.lr optimizer.eps optimizer.weight_decay"
+)
+BELOW_ONE = "data.val_fraction model.dropout"
+
+
+def choose_strategy(cfg: Config) -> str:
+    if cfg.strategy.name != "auto":
+        return cfg.strategy.name
+    if not isinstance(cfg.optimizer, MarsConfig):
+        return "ddp"
+    needs_whole_backward = cfg.optimizer.max_grad_norm is not None or cfg.optimizer.exact
+    return "sharded_reduce" if needs_whole_backward else "sharded_backward"
+
+
+def check_config(cfg: Config) -> None:
+    _check_values(cfg)
+    _check_strategy(cfg)
+    check_options(cfg.optimizer)
+    if isinstance(cfg.model, GPTConfig) and cfg.model.width % cfg.model.heads:
+        raise TrainError(
+            f"model.width={cfg.model.width} must be a multiple of model.heads={cfg.model.heads}"
+        )
+    if cfg.device == "cuda" and not torch.cuda.is_available():
+        raise TrainError("device=cuda, but torch sees no GPU")
+    if cfg.log.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise TrainError("log.tensorboard needs: pip install 'dist-mars[tensorboard]'")
+    try:
+        io.TextIOWrapper(io.BytesIO(), cfg.data.encoding or "utf-8")
+    except LookupError:
+        raise TrainError(f"data.encoding={cfg.data.encoding} is not a text encoding") from None
+
+
+def _check_values(cfg: Config) -> None:
+    def require(keys: str, holds: Any, rule: str) -> None:
+        for key in keys.split():
+            value: Any = cfg
+            for name in key.split("."):
+                value = getattr(value, name, None)
+            if value is not None and not holds(value):
+                raise TrainError(f"{key}={value}: must be {rule}")
+
+    require(POSITIVE, lambda value: 0 < value < math.inf, "above 0")
+    require(NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more")
+    require(BELOW_ONE, lambda value: value < 1, "below 1")
+    require("optimizer.betas optimizer.betas_1d", lambda value: len(value) == 2, "two numbers")
+    for key, choices in CHOICES.items():
+        require(key, choices.__contains__, f"one of {', '.join(choices)}")
+
+
+def _check_strategy(cfg: Config) -> None:
+    name, optimizer = cfg.strategy.name, cfg.optimizer
+
+    def refuse(what: str, why: str, instead: str) -> TrainError:
+        return TrainError(f"strategy={name} cannot do {what}: {why}. Use strategy={instead}")
+
+    if not isinstance(optimizer, MarsConfig):
+        if name in SHARDED:
+            raise refuse(f"optimizer={optimizer.kind}", "it shards MARS only", "ddp or zero")
+        if name == "fsdp2" and optimizer.kind == "muon":
+            raise refuse("optimizer=muon", "torch's Muon needs whole matrices", "ddp or zero")
+    elif optimizer.exact and name in ("sharded_backward", "zero"):
+        raise refuse("optimizer.exact", "it cannot run the batch twice", "sharded_reduce")
+    elif optimizer.max_grad_norm is not None and name == "sharded_backward":
+        why = "it steps before the global norm is known"
+        raise refuse("optimizer.max_grad_norm", why, "sharded_reduce")
+    if cfg.strategy.reduce_dtype is not None and name in ("sharded", "ddp", "zero"):
+        instead = "sharded_backward, sharded_reduce or fsdp2"
+        raise refuse("strategy.reduce_dtype", "DDP itself reduces the gradients", instead)

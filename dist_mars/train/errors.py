@@ -1,0 +1,18 @@
+"""How the trainer tells its user that something is wrong."""
+
+import sys
+
+from tqdm import tqdm
+
+EXIT_REFUSED = 2
+EXIT_STOPPED = (
+    143  # as if ended by SIGTERM: the work is not done, so a scheduler should run it again
+)
+
+
+class TrainError(Exception):
+    """A fault that the user can mend. It is shown as one message, without a traceback."""
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"warning: {message}", file=sys.stderr)

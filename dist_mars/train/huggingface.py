@@ -1,0 +1,47 @@
+"""Hugging Face causal language models and tokenizers: the only user of `transformers`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dist_mars.train.errors import TrainError
+from dist_mars.train.schema import HFConfig
+
+
+class PretrainedLM(nn.Module):
+    """Gives a Hugging Face model the interface of `GPT`."""
+
+    def __init__(self, cfg: HFConfig) -> None:
+        super().__init__()
+        self.lm = _load("AutoModelForCausalLM", "model.name", cfg.name, dtype=torch.float32)
+        self.vocab_size: int = self.lm.get_input_embeddings().num_embeddings
+        limit = getattr(self.lm.config, "max_position_embeddings", None)
+        if limit is not None and 0 < limit < cfg.seq_len:
+            raise TrainError(f"model.seq_len={cfg.seq_len}, but {cfg.name} takes at most {limit}")
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.lm(input_ids=tokens, use_cache=False).logits
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = _load("AutoTokenizer", "model.tokenizer", name)
+    # For a folder with a model alone, transformers makes up a tokenizer that drops all text.
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise TrainError(f"model.tokenizer={name} holds no tokenizer")
+    return tokenizer
+
+
+def _load(loader: str, key: str, name: str, **options: Any) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise TrainError(f"{key}={name} needs: pip install 'dist-mars[hf]'") from None
+    transformers.logging.disable_progress_bar()
+    try:
+        # Without an explicit False, transformers asks at a prompt that no rank can answer.
+        return getattr(transformers, loader).from_pretrained(
+            name, trust_remote_code=False, **options
+        )
+    except (OSError, ValueError) as error:
+        raise TrainError(f"cannot load {key}={name}: {str(error).splitlines()[0]}") from None

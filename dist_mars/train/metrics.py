@@ -1,0 +1,109 @@
+"""Rank 0's record of a run: the progress bar, metrics.jsonl, TensorBoard and loss.png."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from dist_mars.train.errors import warn
+from dist_mars.train.schema import Config
+
+Row = dict[str, Any]
+
+
+def read_metrics(run_dir: Path) -> list[Row]:
+    """Leaves out a line that a kill or a full disk has cut short."""
+    path = run_dir / "metrics.jsonl"
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and "step" in row:
+            rows.append(row)
+    return rows
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Leaves the old file whole if the new one cannot be written."""
+    partial = path.with_name(path.name + ".partial")
+    with open(partial, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+class Metrics:
+    def __init__(self, cfg: Config, run_dir: Path, start: int) -> None:
+        self._run_dir = run_dir
+        self._path = run_dir / "metrics.jsonl"
+        self._failing = False
+        # The steps after the checkpoint are about to be run, and logged, again.
+        kept = [row for row in read_metrics(run_dir) if row["step"] <= start]
+        replace_file(self._path, "".join(json.dumps(row) + "\n" for row in kept))
+        self._board = None
+        if cfg.log.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=start + 1)
+        self._shown: dict[str, str] = {}
+        self._bar = tqdm(
+            total=cfg.steps,
+            initial=start,
+            unit="step",
+            disable=not cfg.log.progress,
+            mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every redraw
+        )
+
+    def advance(self, row: Row) -> None:
+        self._shown.update({key: f"{row[key]:.3f}" for key in ("loss", "val_loss") if key in row})
+        self._bar.set_postfix(self._shown, refresh=False)
+        self._bar.update()
+
+    def write(self, row: Row, *, sync: bool) -> None:
+        # JSON has no NaN.
+        line = json.dumps({key: x if math.isfinite(x) else None for key, x in row.items()})
+        try:
+            with open(self._path, "a") as file:
+                # A failed write may have left half a line.
+                file.write("\n" * self._failing + line + "\n")
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                warn(f"cannot write {self._path}: {error}; training goes on")
+            self._failing = True
+        if self._board is not None:
+            for key in row.keys() - {"step"}:
+                self._board.add_scalar(key, row[key], row["step"])
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._board is not None:
+            self._board.close()
+
+
+def plot_loss(run_dir: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = read_metrics(run_dir)
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+        shown = [row for row in rows if row.get(key) is not None]
+        axes.plot([row["step"] for row in shown], [row[key] for row in shown], style, label=label)
+    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    try:
+        figure.savefig(run_dir / "loss.png", dpi=120)
+    except OSError as error:
+        warn(f"cannot write {run_dir / 'loss.png'}: {error}")

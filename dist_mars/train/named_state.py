@@ -1,0 +1,64 @@
+"""Model and optimizer state under parameter names, the same whatever the strategy."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from dist_mars.train.strategy import Strategy
+
+
+def named_state(strategy: Strategy) -> dict[str, Any]:
+    """This rank's part. Options are left out: they come from the config."""
+    state = {}
+    for optimizer in strategy.local_optimizers:
+        names = list(_parameters(strategy, optimizer))
+        state.update({names[i]: dict(x) for i, x in optimizer.state_dict()["state"].items()})
+    return {"model": strategy.model.state_dict(), "optimizer": state}
+
+
+def load_named_state(strategy: Strategy, folder: Path) -> None:
+    state = named_state(strategy)
+    stored = dcp.FileSystemReader(folder).read_metadata()
+    owned = {}
+    for optimizer in strategy.local_optimizers:
+        owned.update(_parameters(strategy, optimizer))
+    # torch's optimizers have no state before their first step, so make room for what is stored.
+    for key, (section, name, *field) in stored.planner_data.items():
+        if section == "optimizer" and name in owned:
+            entry = state["optimizer"].setdefault(name, {})
+            if field[0] not in entry:
+                scalar = not getattr(stored.state_dict_metadata[key], "size", ())
+                entry[field[0]] = torch.zeros(()) if scalar else torch.zeros_like(owned[name])
+
+    dcp.load(state, checkpoint_id=folder)
+
+    strategy.model.load_state_dict(state["model"])
+    for optimizer in strategy.local_optimizers:
+        names = enumerate(_parameters(strategy, optimizer))
+        loaded = {i: state["optimizer"][name] for i, name in names if name in state["optimizer"]}
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": loaded})
+
+
+def state_bytes(strategy: Strategy) -> tuple[int, float]:
+    """The optimizer state that this rank holds, and its part of one unsharded copy."""
+    held, unsharded = 0, 0.0
+    ranks = torch.distributed.get_world_size()
+    for entry in named_state(strategy)["optimizer"].values():
+        for value in entry.values():
+            if isinstance(value, torch.Tensor) and value.ndim:
+                local = value.to_local() if isinstance(value, DTensor) else value
+                held += local.nbytes
+                # Under ZeRO one rank lists a tensor. Otherwise all of them do.
+                listed_by = 1 if strategy.name == "zero" else ranks
+                unsharded += value.numel() * value.element_size() / listed_by
+    return held, unsharded
+
+
+def _parameters(strategy: Strategy, optimizer: Optimizer) -> dict[str, torch.Tensor]:
+    """In the order in which the optimizer's state dict numbers them."""
+    names = {id(p): name for name, p in strategy.model.named_parameters()}
+    return {names[id(p)]: p for group in optimizer.param_groups for p in group["params"]}

@@ -1,0 +1,130 @@
+"""The types of the config. Values live in configs/, and docs/trainer.md says what they mean."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class ModelConfig:
+    kind: str
+    tokenizer: str
+    seq_len: int
+
+
+@dataclass
+class GPTConfig(ModelConfig):
+    vocab_size: int
+    layers: int
+    heads: int
+    width: int
+    dropout: float
+
+
+@dataclass
+class HFConfig(ModelConfig):
+    name: str
+
+
+@dataclass
+class DataConfig:
+    path: str | None
+    val_path: str | None
+    val_fraction: float
+    encoding: str | None
+    cache_dir: str | None
+
+
+@dataclass
+class OptimizerConfig:
+    kind: str
+    lr: float
+    betas: list[float]
+    eps: float
+    weight_decay: float
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+
+
+@dataclass
+class MuonConfig(OptimizerConfig):
+    momentum: float
+    nesterov: bool
+
+
+@dataclass
+class MarsConfig(OptimizerConfig):
+    gamma: float
+    mars_type: str
+    embedding_mars_type: str | None
+    optimize_1d: bool
+    lr_1d_factor: float
+    betas_1d: list[float] | None
+    weight_decay_1d: float | None
+    caution: bool
+    clip_threshold: float | None
+    correct_first_step: bool
+    amsgrad: bool
+    foreach: bool | None
+    fused: bool | None
+    state_dtype: str | None
+    exact: bool
+
+
+@dataclass
+class StrategyConfig:
+    name: str
+    reduce_dtype: str | None
+
+
+@dataclass
+class ScheduleConfig:
+    warmup_steps: int
+    decay: str
+    final_lr_factor: float
+
+
+@dataclass
+class EvalConfig:
+    every: int
+    sequences: int
+
+
+@dataclass
+class CheckpointConfig:
+    every: int
+    keep: int
+
+
+@dataclass
+class LogConfig:
+    every: int
+    progress: bool
+    tensorboard: bool
+
+
+@dataclass
+class Config:
+    nproc: int | None
+    device: str
+    run_dir: str | None
+    seed: int
+    steps: int
+    batch_size: int
+    micro_batch_size: int | None
+    autocast: bool | None
+    max_skipped_in_a_row: int
+    timeout_seconds: float
+    schedule: ScheduleConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    log: LogConfig
+    model: ModelConfig
+    data: DataConfig
+    optimizer: OptimizerConfig
+    strategy: StrategyConfig
+
+
+# A group's `kind` decides which keys it has.
+KINDS: dict[str, dict[str, type]] = {
+    "model": {"gpt": GPTConfig, "hf": HFConfig},
+    "optimizer": {"mars": MarsConfig, "adamw": OptimizerConfig, "muon": MuonConfig},
+}

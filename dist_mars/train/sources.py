@@ -1,0 +1,50 @@
+"""Finds the files that `data.path` names."""
+
+import glob
+import os
+import sysconfig
+import unicodedata
+from pathlib import Path
+
+from dist_mars.train.errors import TrainError
+
+# Tests hold files in broken encodings on purpose, and the rest is generated or not the library's.
+NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+
+
+def find_files(key: str, pattern: str) -> list[Path]:
+    """The files of a path, a folder or a glob, in an order that is the same on every machine."""
+    expanded = os.path.expanduser(pattern)
+    # A name that exists is taken as it is, even with brackets in it.
+    matches = [expanded] if os.path.exists(expanded) else glob.glob(expanded, recursive=True)
+    files = set()
+    for match in map(Path, matches):
+        for path in _visible_files(match) if match.is_dir() else [match]:
+            if not path.is_file():
+                raise TrainError(f"{key}: {path} is not a regular file")
+            files.add(Path(os.path.abspath(path)))
+    if not files:
+        raise TrainError(f"{key}: no file found at {pattern}")
+    return sorted(files, key=lambda path: unicodedata.normalize("NFC", str(path)))
+
+
+def stdlib_files(val_fraction: float) -> tuple[list[Path], list[Path]]:
+    """The running Python's own source, as training files and held-out files."""
+    root = Path(sysconfig.get_path("stdlib"))
+    files = []
+    for folder, folders, names in os.walk(root):
+        folders[:] = set(folders) - NOT_STDLIB
+        files += [Path(folder, name) for name in names if name.endswith(".py")]
+    files = sorted(path for path in files if path.is_file() and path.stat().st_size)
+    if len(files) < 2:
+        raise TrainError(f"this Python has no library source in {root}; set data.path")
+    held_out = files[:: max(2, round(1 / val_fraction))]
+    return sorted(set(files) - set(held_out)), held_out
+
+
+def _visible_files(root: Path) -> list[Path]:
+    files = []
+    for folder, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return files
