@@ -1,6 +1,6 @@
 # Makes data.path compulsory, so that a long job cannot start on the sample text by mistake.
-defaults:
-  - stdlib
-  - _self_
-
 path: ???
+val_path: null
+val_fraction: 0.05
+encoding: null
+cache_dir: null

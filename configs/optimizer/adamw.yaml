@@ -1,6 +1,6 @@
 # Baseline: torch.optim.AdamW, with no decay on 1-D tensors.
 kind: adamw
-lr: 6e-3
+lr: 3e-3
 betas: [0.9, 0.95]
 eps: 1e-8
 weight_decay: 0.01

@@ -1,5 +1,5 @@
 kind: mars
-lr: 6e-3
+lr: 3e-3
 betas: [0.9, 0.99]
 eps: 1e-8
 weight_decay: 0.01

@@ -3,6 +3,7 @@ defaults:
   - mars
   - _self_
 
+lr: 8e-3
 mars_type: muon
 embedding_mars_type: adamw
 betas: [0.95, 0.99]

@@ -4,5 +4,6 @@ defaults:
   - _self_
 
 kind: muon
+lr: 8e-3
 momentum: 0.95
 nesterov: true

@@ -14,5 +14,9 @@ class TrainError(Exception):
     """A fault that the user can mend. It is shown as one message, without a traceback."""
 
 
+class Diverged(TrainError):
+    """The loss or the gradient is no longer finite."""
+
+
 def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)

@@ -15,7 +15,7 @@ from dist_mars.train.batches import train_batch, val_batches
 from dist_mars.train.checkpoint import Checkpoints
 from dist_mars.train.config import flatten, to_yaml
 from dist_mars.train.corpus import Corpus, load_corpus
-from dist_mars.train.errors import TrainError, warn
+from dist_mars.train.errors import Diverged, TrainError, warn
 from dist_mars.train.gpt import GPT
 from dist_mars.train.huggingface import PretrainedLM
 from dist_mars.train.locks import locked
@@ -59,7 +59,7 @@ def train(cfg: Config, world: World) -> Progress:
             metrics = stack.enter_context(closing(Metrics(cfg, run_dir, progress.step)))
         try:
             _run_steps(cfg, world, strategy, corpus, checkpoints, metrics, progress, stop_requested)
-        except TrainError:
+        except Diverged:
             checkpoints.wait()
             raise
         failure = checkpoints.wait()
@@ -134,13 +134,13 @@ def _due(step: int, every: int) -> bool:
 
 def _check_not_diverged(cfg: Config, progress: Progress, loss: float) -> None:
     if progress.skipped_in_a_row >= cfg.max_skipped_in_a_row:
-        raise TrainError(
+        raise Diverged(
             f"stopped at step {progress.step}: the gradient held inf or NaN for "
             f"{progress.skipped_in_a_row} steps in a row (max_skipped_in_a_row). "
             "The run has probably diverged; try a lower optimizer.lr or a longer warm-up"
         )
     if not cfg.optimizer.skip_nonfinite and not math.isfinite(loss):
-        raise TrainError(f"stopped at step {progress.step}: the loss is {loss}")
+        raise Diverged(f"stopped at step {progress.step}: the loss is {loss}")
 
 
 def _build_model(cfg: Config) -> tuple[nn.Module, int]:

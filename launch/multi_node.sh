@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Run this on every node. When a rank or a node is lost, the rest resume from the last checkpoint.
+#   NNODES=2:4 RDZV_ENDPOINT=node0:29400 RUN_DIR=/shared/mine launch/multi_node.sh [overrides]
+set -euo pipefail
+
+: "${NNODES:?set NNODES to the number of nodes, or to MIN:MAX}"
+: "${RDZV_ENDPOINT:?set RDZV_ENDPOINT to HOST:PORT of the first node}"
+: "${RUN_DIR:?set RUN_DIR to a folder that all nodes share}"
+
+# A store shared between attempts would hand restarted ranks the addresses of dead ones.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
+exec "${PYTHON:-python}" -m torch.distributed.run \
+  --nnodes="$NNODES" \
+  --nproc-per-node="${NPROC:-gpu}" \
+  --max-restarts="${MAX_RESTARTS:-3}" \
+  --rdzv-backend=c10d \
+  --rdzv-endpoint="$RDZV_ENDPOINT" \
+  --rdzv-id="${RDZV_ID:-dist-mars}" \
+  --rdzv-conf="${RDZV_CONF:-}" \
+  ${NODE_ADDR:+"--local-addr=$NODE_ADDR"} \
+  -m dist_mars.train "run_dir=$RUN_DIR" "$@"
