@@ -1,4 +1,4 @@
-"""Every use of a private or release-dependent torch name. tests/test_compat.py pins them."""
+"""Every use of a private or release-dependent torch name. Each has a test of its effect."""
 
 import gc
 import sys
@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
 
 
 def reduce_scatter(output: Tensor, source: Tensor, group: Any) -> Any:
@@ -24,6 +25,13 @@ def reduce_scatter(output: Tensor, source: Tensor, group: Any) -> Any:
 def all_gather(output: Tensor, source: Tensor, group: Any) -> Any:
     call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return call(output, source, group=group, async_op=True)
+
+
+def init_fake_process_group(ranks: int) -> None:
+    """Makes this process rank 0 of a group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
 
 def not_compiled(function: F) -> F:
@@ -55,6 +63,20 @@ def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
         list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
         list(optimizer._optimizer_load_state_dict_post_hooks.values()),
     )
+
+
+def scriptable_on_request(cls: C) -> C:
+    """Lets torch.jit.script(cls) see the names of the class's module, not only the caller's."""
+
+    # Called on the class it has no argument; on an instance, the instance.
+    def prepare(subject: Any = cls) -> Any:
+        internal = torch._jit_internal
+        names = internal.createResolutionCallbackForClassMethods(cls)
+        torch.jit._recursive._compile_and_register_class(cls, names, internal._qualified_name(cls))
+        return subject
+
+    cls.__prepare_scriptable__ = prepare  # type: ignore[attr-defined]
+    return cls
 
 
 def register_functional(optimizer: type, functional: type) -> None:
@@ -122,7 +144,7 @@ def ddp_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
 
 
 def ddp_bypasses_hook(ddp: DistributedDataParallel) -> bool:
-    return bool(ddp._delay_all_reduce_params or getattr(ddp, "skip_all_reduce_unused_params", 0))
+    return bool(ddp._delay_all_reduce_params) or ddp.skip_all_reduce_unused_params
 
 
 def ddp_takes_uneven_inputs(ddp: DistributedDataParallel) -> bool:

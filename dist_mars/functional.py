@@ -1,7 +1,8 @@
 """_FunctionalMars: the engine behind every step of every class. It knows no process group."""
 
 import threading
-from typing import Any
+import warnings
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from dist_mars.step import Step
 _LOCK = threading.Lock()
 
 
+@compat.scriptable_on_request
 class _FunctionalMars:
     """MARS with gradients passed in, like torch.distributed.optim's _FunctionalAdam.
 
@@ -53,7 +55,7 @@ class _FunctionalMars:
         skip_nonfinite: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: Optional[torch.dtype] = None,  # noqa: UP045 (TorchScript needs this form)
         _allow_empty_param_list: bool = False,
     ) -> None:
         options = Options(
@@ -68,6 +70,7 @@ class _FunctionalMars:
             self._part_of_model = compat.given_part_of_model()
             if self._part_of_model:
                 refuse_for_part_of_model(options._asdict())
+                _warn_of_lost_layout(params)
         if len(params) == 0 and not _allow_empty_param_list:
             raise ValueError("optimizer got an empty parameter list")
         self.options = options
@@ -230,3 +233,15 @@ def _as_torch_meant(grad: Tensor | None, param: Tensor) -> Tensor | None:
     if is_dense(param) and compat.in_torch_ddp_hook():
         return grad.as_strided(param.shape, param.stride())
     return grad
+
+
+def _warn_of_lost_layout(params: list[Tensor]) -> None:
+    """ZeRO makes the weights contiguous before it builds us, but not DDP's buckets."""
+    kernels = [p for p in params if p.dim() >= 4 and 1 < p.size(1) < p[0].numel()]
+    if kernels and compat.in_torch_ddp_hook():
+        warnings.warn(
+            "if this model is channels_last, ZeroRedundancyOptimizer(overlap_with_ddp=True) "
+            "scrambles its convolutions' gradients, for any optimizer and beyond repair. Keep "
+            "the weights contiguous, or use ShardedMars.register_ddp.",
+            stacklevel=2,
+        )

@@ -309,7 +309,7 @@ class Mars(Optimizer):
                 return value.detach().to("cpu", copy=True) if keep else None
             return value
 
-        stored = whole(self.state_dict())
+        stored = whole(Mars.state_dict(self))  # never one rank's consolidated copy
         return stored if keep else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The slots of a list of parameters: built once, and checked against the live state each step."""
 
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Settings:
         self.exact = exact
         self.rules: list[Rule] = [rule_for(o, matrix) for o in groups for matrix in (False, True)]
 
-    def structure(self) -> Hashable:
+    def structure(self) -> tuple:
         """All that decides on buffers and kernels. The other options are free to change."""
         return (
             self.exact,

@@ -51,4 +51,4 @@ def _apply(
     if orthogonalizes(rule.kind) and weight.numel() > 0:
         m = reference.unorthogonalized(state, grad, rule).flatten(1).unsqueeze(0)
         u = orthogonalize(m).reshape(weight.shape)
-        reference.move_along(weight, state, rule, u, weight.shape, sums)
+        reference.move_along(weight, state, rule, u, list(weight.shape), sums)

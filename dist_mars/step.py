@@ -1,6 +1,5 @@
 """One step of one batch: its inputs, and what passes from measure to apply."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -65,10 +64,12 @@ class Step:
         rows, momenta = [], []
         for i, (slot, grad) in enumerate(zip(self.batch.slots, self.batch.grads)):
             rule = self.rules[slot.rule]
-            if orthogonalizes(rule.kind) and grad is not None and math.prod(slot.shape):
+            if orthogonalizes(rule.kind) and grad is not None and 0 not in slot.shape:
                 rows.append(i)
                 momenta.append(reference.unorthogonalized(slot.state, grad, rule))
-        for i, direction in zip(rows, self.peers.orthogonalize(rows, momenta)):
+        with torch.autocast(self.sums.device.type, enabled=False):
+            directions = self.peers.orthogonalize(rows, momenta)
+        for i, direction in zip(rows, directions):
             slot = self.batch.slots[i]
             rule, sums = self.rules[slot.rule], self.sums[i].to(slot.weight.device)
             reference.move_along(slot.weight, slot.state, rule, direction, list(slot.shape), sums)

@@ -6,6 +6,9 @@ import torch
 import torch.distributed as dist
 from oracles import timm_optim
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import ShardedMars
@@ -42,7 +45,10 @@ class Net(nn.Module):
 
 def batch(step, group=None, whole=False):
     generator = torch.Generator().manual_seed(step)
-    x, y = torch.randn(BATCH, 2, 3, 3, generator=generator), torch.randn(BATCH, 1, generator=generator)
+    x, y = (
+        torch.randn(BATCH, 2, 3, 3, generator=generator),
+        torch.randn(BATCH, 1, generator=generator),
+    )
     if whole:
         return x, y
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
@@ -88,3 +94,27 @@ def sharded(mode, model=None, params=None, ddp=None, reduce_dtype=None, group=No
         in_backward = mode == "in backward"
         optimizer.register_ddp(model, step_in_backward=in_backward, reduce_dtype=reduce_dtype)
     return model, optimizer
+
+
+def mlp():
+    torch.manual_seed(1)
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(18, 12), nn.Tanh(), nn.Linear(12, 5), nn.Linear(5, 1)
+    )
+
+
+def parallel(name, **net):
+    """A model with DTensor parameters, its plain twin, and how `train` must split the batch."""
+    world = dist.get_world_size()
+    if "tp" not in name:
+        shape, names = ((world,), ("dp",)) if name == "fsdp2" else ((2, world // 2), ("copy", "dp"))
+        model, alone = (Net(channels_last=False, scalar=False, **net) for _ in range(2))
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        fully_shard(model.first, mesh=mesh)
+        return fully_shard(model, mesh=mesh), alone, {}
+    mesh = init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("dp", "tp"))
+    # The last layer stays plain under tensor parallelism alone.
+    model = parallelize_module(mlp(), mesh["tp"], {"1": ColwiseParallel(), "3": RowwiseParallel()})
+    if name == "tp":
+        return model, mlp(), dict(whole=True)
+    return fully_shard(model, mesh=mesh["dp"]), mlp(), dict(group=mesh.get_group("dp"))

@@ -1,32 +1,20 @@
 """What our results are compared with: timm, and the rule written out in fp64."""
 
-import functools
-import importlib
-import importlib.util
 import math
-import sys
 import types
 
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from dist_mars.bench import rivals
+
 TOLERANCE = 2e-5
 MOMENTS = ("exp_avg", "exp_avg_sq", "exp_inf", "max_exp_avg_sq", "last_grad")
 
 
-@functools.cache
 def timm_optim():
-    """timm.optim without timm's models, which need a torchvision that matches torch's build."""
-    spec = importlib.util.find_spec("timm")
-    if spec is None:
-        pytest.skip("timm is not installed")
-    sys.modules["timm"] = importlib.util.module_from_spec(spec)
-    sys.modules["timm.models"] = types.SimpleNamespace(group_parameters=None)
-    try:
-        return importlib.import_module("timm.optim")
-    finally:
-        del sys.modules["timm"], sys.modules["timm.models"]
+    return rivals.timm_optim() or pytest.skip("timm is not installed")
 
 
 def whole(tensor):

@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.connection
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -44,6 +45,18 @@ def run(ranks, function, *args, backend="gloo", timeout=120, group_timeout=60, m
                         print(name, report.read(), file=sys.stderr)
 
 
+def pose_as_torchrun():
+    """For frameworks that learn of the process group from the environment."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = [str(probe.getsockname()[1])]
+    dist.broadcast_object_list(port)
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port[0], GROUP_RANK="0")
+    os.environ.update(TORCHELASTIC_RUN_ID="test", OMP_NUM_THREADS="1")
+
+
 def _main(rank, ranks, folder, backend, group_timeout, environment, function, args):
     os.environ.update(environment)
     torch.set_num_threads(1)
@@ -56,7 +69,9 @@ def _main(rank, ranks, folder, backend, group_timeout, environment, function, ar
                 torch.cuda.set_device(rank)
             store = dist.FileStore(f"{folder}/store", ranks)
             limit = timedelta(seconds=group_timeout)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=limit)
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=ranks, timeout=limit
+            )
             function(*args)
             if dist.is_initialized():
                 dist.barrier()

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -48,7 +50,10 @@ def test_without_correction_it_is_functional_adam():
 
     shared = dict(lr=1e-2, betas=(0.9, 0.99), weight_decay=0.1)
     plain = dict(gamma=0, clip_threshold=None, optimize_1d=True, decoupled_weight_decay=False)
-    ours, theirs = _FunctionalMars(weights(), **shared, **plain), _FunctionalAdam(weights(), **shared)
+    ours, theirs = (
+        _FunctionalMars(weights(), **shared, **plain),
+        _FunctionalAdam(weights(), **shared),
+    )
     for optimizer in ours, theirs:
         train(optimizer, 4).defaults["lr"] = 3e-2
         train(optimizer, 5, start=4)
@@ -73,6 +78,13 @@ def test_it_steps_inside_a_scripted_module(dtype, one_by_one, options):
         ours.state, skipped = module(gradients(params_of(ours), step), one_by_one)
     assert skipped == 0
     assert_same_training(ours, train(Mars(weights(dtype=dtype), foreach=False, **options)), 0)
+
+
+@needs_script
+def test_the_class_itself_can_be_scripted_from_anywhere():
+    code = "import torch, dist_mars; print(torch.jit.script(dist_mars._FunctionalMars).__name__)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.stdout.strip() == "_FunctionalMars", done.stderr
 
 
 @needs_script

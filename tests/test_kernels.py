@@ -130,7 +130,9 @@ def test_skip_nonfinite(kernel, poison, limit):
     optimizer.step()
     after = optimizer.full_state_dict()["state"]
     for i in [0, 1] if limit else [0]:
-        torch.testing.assert_close((after[i], params[i]), (before[0][i], before[1][i]), rtol=0, atol=0)
+        torch.testing.assert_close(
+            (after[i], params[i]), (before[0][i], before[1][i]), rtol=0, atol=0
+        )
     assert after[1]["step"] == (1 if limit else 2)
     assert optimizer.skipped_steps == 1
 
@@ -167,7 +169,10 @@ def test_gradients_are_copied_and_never_written(kernel):
 
 def test_a_none_gradient_changes_nothing(kernel):
     device, select = kernel
-    ours, theirs = Mars(weights(device=device), **BASE, **select), timm_optim().Mars(weights(), **BASE)
+    ours, theirs = (
+        Mars(weights(device=device), **BASE, **select),
+        timm_optim().Mars(weights(), **BASE),
+    )
     for optimizer in ours, theirs:
         params = params_of(optimizer)
         for step in range(4):
@@ -187,6 +192,8 @@ def test_a_graph_from_before_the_step_is_refused(kernel):
         loss.backward()
 
 
+SWITCHES = ["optimize_1d", "caution", "amsgrad", "maximize"]
+SWITCHES += ["decoupled_weight_decay", "correct_first_step"]
 MIXES = st.fixed_dictionaries(
     dict(
         mars_type=st.sampled_from(TYPES),
@@ -196,7 +203,14 @@ MIXES = st.fixed_dictionaries(
         max_grad_norm=st.sampled_from([None, 3.0]),
         weight_decay_1d=st.sampled_from([None, 0.0]),
         **dict.fromkeys(
-            "optimize_1d caution amsgrad maximize decoupled_weight_decay correct_first_step".split(),
+            [
+                "optimize_1d",
+                "caution",
+                "amsgrad",
+                "maximize",
+                "decoupled_weight_decay",
+                "correct_first_step",
+            ],
             st.booleans(),
         ),
     )
@@ -204,7 +218,9 @@ MIXES = st.fixed_dictionaries(
 
 
 @settings(max_examples=15)
-@given(options=MIXES, shapes=st.lists(st.lists(st.integers(1, 6), max_size=3), min_size=1, max_size=3))
+@given(
+    options=MIXES, shapes=st.lists(st.lists(st.integers(1, 6), max_size=3), min_size=1, max_size=3)
+)
 def test_option_mixes(kernel, options, shapes):
     device, select = kernel
     ours = train(Mars(weights(shapes, torch.float64, device), **BASE, **options, **select), 3)

@@ -69,7 +69,9 @@ def unused(mode):
         train(alone, theirs, whole=True, set_to_none=set_to_none)
         assert not set_to_none or 0 < theirs.state[alone.rare.weight]["step"] < 9
         ddp = dict(find_unused_parameters=True, gradient_as_bucket_view=view)
-        assert_same_training(train(*sharded(mode, Branches(), ddp=ddp), set_to_none=set_to_none), theirs)
+        assert_same_training(
+            train(*sharded(mode, Branches(), ddp=ddp), set_to_none=set_to_none), theirs
+        )
 
 
 def global_clip(mode):
@@ -187,7 +189,14 @@ def edited_weights(mode):
 
 @pytest.mark.parametrize(
     ("scenario", "world"),
-    [(halves, 2), (other_kernels, 3), (reduce_scatter, 3), (subgroups, 3), (timing, 2), (edited_weights, 2)],
+    [
+        (halves, 2),
+        (other_kernels, 3),
+        (reduce_scatter, 3),
+        (subgroups, 3),
+        (timing, 2),
+        (edited_weights, 2),
+    ],
 )
 def test_particulars(scenario, world):
     ranks.run(world, in_every_mode, scenario)

@@ -182,32 +182,43 @@ struct Kernel {
         else sums = {all.gg, all.gl, all.ll, double(job.present(i)), 1, 0};
     }
 
-    // One phase for the tensors from `first` up to `last`, shared among the threads of the team.
-    static void run_phase(const Job& job, Phase phase, int64_t first, int64_t last) {
+    // One phase for the tensors above `size`, their chunks shared among the threads of the team.
+    static void run_together(const Job& job, Phase phase, int64_t size) {
         auto starts_after = [](int64_t chunk, const Slot& s) { return chunk < s.first_chunk; };
-        int64_t begin = job.slots[first].first_chunk, end = job.end_chunk(last - 1);
-#pragma omp for schedule(guided)
-        for (int64_t chunk = begin; chunk < end; chunk++) {
-            const Slot* next = std::upper_bound(job.slots + first, job.slots + last, chunk, starts_after);
-            run_chunk(job, phase, next - job.slots - 1, chunk);
+#pragma omp for schedule(dynamic, 8)
+        for (int64_t chunk = 0; chunk < job.chunks; chunk++) {
+            const Slot* s = std::upper_bound(job.slots, job.slots + job.tensors, chunk, starts_after) - 1;
+            if (s->size > size) run_chunk(job, phase, s - job.slots, chunk);
         }
 #pragma omp single
-        for (int64_t i = first; i < last; i++) finish(job, phase, i);
+        for (int64_t i = 0; i < job.tensors; i++)
+            if (job.slots[i].size > size) finish(job, phase, i);
+    }
+
+    static void run_alone(const Job& job, Phase phase, int64_t i) {
+        for (int64_t chunk = job.slots[i].first_chunk; chunk < job.end_chunk(i); chunk++)
+            run_chunk(job, phase, i, chunk);
+        finish(job, phase, i);
     }
 
     static void run(const Job& job, Phase phase, int threads) {
-        // Measuring a few tensors and applying them at once serves the second read from cache.
-        const int64_t cached_elements = int64_t(threads) << 17;
-#pragma omp parallel num_threads(threads) if (job.chunks > 1)
-        if (phase != MEASURE_AND_APPLY) {
-            run_phase(job, phase, 0, job.tensors);
-        } else {
-            for (int64_t first = 0, last = 0; first < job.tensors; first = last) {
-                for (int64_t size = 0; last < job.tensors && size < cached_elements; last++)
-                    size += job.slots[last].size;
-                run_phase(job, MEASURE, first, last);
-                run_phase(job, APPLY, first, last);
+        // A thread that measures a tensor and applies it at once reads it again from its own
+        // cache, and waits for nobody. Only tensors that would unbalance the team are shared.
+        int64_t small = 0;
+        for (int64_t i = 0; i < job.tensors; i++) small += job.slots[i].size;
+        small /= 16 * threads;
+#pragma omp parallel num_threads(threads) if (small * threads > 2048)
+        if (phase == MEASURE_AND_APPLY) {
+#pragma omp for schedule(dynamic) nowait
+            for (int64_t i = 0; i < job.tensors; i++) {
+                if (job.slots[i].size > small) continue;
+                run_alone(job, MEASURE, i);
+                run_alone(job, APPLY, i);
             }
+            run_together(job, MEASURE, small);
+            run_together(job, APPLY, small);
+        } else {
+            run_together(job, phase, -1);
         }
     }
 };

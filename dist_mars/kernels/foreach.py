@@ -1,7 +1,7 @@
 """The rule in torch's multi-tensor operations: the fallback where no fused kernel applies."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from dist_mars.rule import Rule, orthogonalizes
 # Bounds the temporaries: a run of tensors ends once it has this many elements.
 RUN_ELEMENTS = 1 << 24
 
-Tensors = Sequence[Tensor]
+Tensors = list[Tensor] | tuple[Tensor, ...]
 
 
 class Run(NamedTuple):
@@ -124,6 +124,7 @@ def _direction(
     if rule.kind == "lion":
         return torch._foreach_sign(m)
 
+    divisor: Tensors
     if rule.kind == "adamax":
         divisor = new["exp_inf"] = run.state("exp_inf")
         torch._foreach_mul_(divisor, rule.beta2)

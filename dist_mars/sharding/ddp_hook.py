@@ -17,6 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -71,7 +72,7 @@ class DdpHook:
         self.step_in_backward = step_in_backward
         self.params = set(compat.ddp_parameters(ddp))
         self.round: Round | None = None
-        self._ddp = weakref.proxy(ddp)
+        self._ddp: Any = weakref.proxy(ddp)  # it holds us
         self._engine, self._exchange, self._prepare = engine, exchange, prepare
         self._reduce_dtype = reduce_dtype
         self._lent: list[Tensor] = []
@@ -82,7 +83,7 @@ class DdpHook:
 
     def on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
-        with torch.no_grad(), torch.autocast(buffer.device.type, enabled=False):
+        with torch.no_grad():
             if bucket.index() == 0:
                 self._begin()
             now = self.round

@@ -41,12 +41,15 @@ def aligned(elements: int) -> int:
 
 
 def parcels(sizes: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:
-    """Tensors of one kind in runs of at most `limit`, or alone; last first, as backward goes."""
+    """Tensors of one kind in runs of at most `limit`; last first, as backward goes.
+
+    A larger tensor travels alone, except that a run of tiny ones joins it.
+    """
     result: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for i in reversed(range(len(sizes))):
         members, size = filling.get(kinds[i], ([], 0))
-        if not members or size + sizes[i] > limit:
+        if not members or (size + sizes[i] > limit and size > limit // 16):
             members, size = [], 0
             result.append(members)
         members.append(i)

@@ -83,6 +83,7 @@ class ShardedMars(Mars, Joinable):
         self._hook: DdpHook | None = None
         self._ddps: weakref.WeakSet[DistributedDataParallel] | None = None
         self._agreeing = False
+        self._consolidated: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         if self._given_group is not None:
@@ -129,6 +130,22 @@ class ShardedMars(Mars, Joinable):
         )
         self._ddps = weakref.WeakSet([ddp])
         self._parcel_bytes, self._plan = ddp.bucket_bytes_cap, None
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Call it on every rank; the next state_dict() on global rank `to` is then whole.
+
+        This is ZeroRedundancyOptimizer's way, which Lightning follows by itself.
+        """
+        self._consolidated = self.full_state_dict(to)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's shard, as DTensors, unless it has just been consolidated."""
+        whole, self._consolidated = self._consolidated, {}
+        return whole or super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._consolidated = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         groups = len(self.param_groups)
@@ -208,6 +225,7 @@ class ShardedMars(Mars, Joinable):
             parcel.fetch_weights()
 
     def _publish_weights(self) -> None:
+        self._consolidated = {}  # out of date now
         if self._exchange is not None:
             with record_function("dist_mars.gather"):
                 self._exchange.gather_weights(self._parcels)

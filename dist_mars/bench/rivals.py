@@ -1,0 +1,32 @@
+"""Other people's MARS, where it is installed."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+
+@functools.cache
+def timm_optim() -> Any:
+    """timm.optim, or None. It skips timm's models, which need a torchvision that fits torch."""
+    spec = None if "timm" in sys.modules else importlib.util.find_spec("timm")
+    if spec is None:
+        return importlib.import_module("timm.optim") if "timm" in sys.modules else None
+    models: Any = types.SimpleNamespace(group_parameters=None)
+    sys.modules.update({"timm": importlib.util.module_from_spec(spec), "timm.models": models})
+    try:
+        return importlib.import_module("timm.optim")
+    finally:
+        del sys.modules["timm"], sys.modules["timm.models"]
+
+
+def other_mars() -> dict[str, Callable[..., Any]]:
+    found = {}
+    if timm_optim():
+        found["timm Mars"] = timm_optim().Mars
+    if importlib.util.find_spec("pytorch_optimizer"):
+        found["pytorch_optimizer MARS"] = importlib.import_module("pytorch_optimizer").MARS
+    return found

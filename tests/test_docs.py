@@ -1,0 +1,48 @@
+"""Every Python example in the README and docs/ runs, a page at a time, on two ranks."""
+
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+import pytest
+import ranks
+import torch.distributed as dist
+from oracles import timm_optim
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_page(page, folder):
+    os.chdir(folder)
+    ranks.pose_as_torchrun()
+    dist.barrier()
+    dist.destroy_process_group()  # a page starts its own, as a user's script would
+    names = {"__name__": "__main__"}
+    for i, code in enumerate(examples(page)):
+        if "from timm" in code:
+            timm_optim()
+        file = folder / f"example_{i}_on_{os.environ['RANK']}.py"  # TorchScript reads the source
+        file.write_text(code)
+        exec(compile(code, file, "exec"), names)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    for package in "transformers", "lightning", "timm":
+        if re.search(f"(import|from) {package}", page.read_text()) and not importlib.util.find_spec(
+            package
+        ):
+            pytest.skip(f"{package} is not installed")
+    ranks.run(2, run_page, page, tmp_path, timeout=200)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target

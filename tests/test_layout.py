@@ -1,0 +1,71 @@
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dist_mars.mesh.blocks import balance, block
+from dist_mars.sharding import layout
+from dist_mars.sharding.parcel import Parcel, RowShare
+
+SHAPES = st.lists(st.sampled_from([0, 1, 2, 3, 7, 40, 131]), max_size=3).filter(
+    lambda s: math.prod(s) < 10**5
+)
+
+
+@given(st.integers(0, 100), st.integers(1, 20))
+def test_blocks_are_torch_chunks(size, ranks):
+    chunks = [chunk.tolist() for chunk in torch.arange(size).chunk(ranks)] + [[]] * ranks
+    for rank in range(ranks):
+        start, length = block(size, ranks, rank)
+        assert list(range(start, start + length)) == chunks[rank]
+
+
+@given(st.lists(st.integers(1, 1000), min_size=1), st.integers(1, 9))
+def test_loads_differ_by_at_most_one_job(costs, ranks):
+    owners = balance(costs, ranks)
+    loads = [sum(c for c, owner in zip(costs, owners) if owner == rank) for rank in range(ranks)]
+    assert max(loads) - min(loads) <= max(costs)
+
+
+@given(st.lists(st.tuples(st.integers(0, 200), st.booleans())), st.integers(1, 160))
+def test_parcels_are_bounded_and_hold_each_tensor_once(tensors, limit):
+    sizes, kinds = [size for size, _ in tensors], [kind for _, kind in tensors]
+    parcels = layout.parcels(sizes, kinds, limit)
+    assert sorted(i for parcel in parcels for i in parcel) == list(range(len(sizes)))
+    for parcel in parcels:
+        assert len({kinds[i] for i in parcel}) == 1
+        held = [sizes[i] for i in parcel]
+        assert sum(held) <= max(limit, max(held) + limit // 16)
+
+
+def test_a_large_tensor_with_few_rows_splits_elsewhere():
+    assert layout.shard_dim((1, 197, 768), 64) == 2
+    assert layout.shard_dim((50257, 768), 64) == layout.shard_dim((1, 768), 8) == 0
+
+
+class Mesh:
+    def __init__(self, ranks, rank):
+        self.size, self.get_local_rank = lambda *_: ranks, lambda *_: rank
+
+
+@given(
+    st.lists(SHAPES, min_size=1, max_size=3), st.integers(1, 5), st.randoms(use_true_random=False)
+)
+def test_packing_gives_each_rank_its_rows_and_unpacking_restores_all(shapes, ranks, random):
+    def permuted(shape):
+        order = random.sample(range(len(shape)), len(shape))
+        return torch.empty_permuted(shape, order).normal_()
+
+    params = [permuted(shape) for shape in shapes]
+    values = [param.clone() for param in params]
+    parcels = [Parcel([RowShare(p, Mesh(ranks, r)) for p in params], []) for r in range(ranks)]
+    buffer = torch.zeros(ranks, parcels[0].weights.numel())
+    parcels[0].pack_gradients([value.contiguous() for value in values], buffer)
+    for parcel, row in zip(parcels, buffer):
+        parcel.fetch_weights()
+        torch.testing.assert_close(row * ranks, parcel.weights)
+    for param in params:
+        param.zero_()
+    parcels[-1].unpack_weights(torch.cat([parcel.weights for parcel in parcels]))
+    torch.testing.assert_close(params, values, rtol=0, atol=0)

@@ -1,0 +1,109 @@
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from models import MODES, OPTIONS, Net, batch, loss_of, parallel, sharded, timm_run, train
+from oracles import assert_same_training, params_of, timm_optim
+from tensors import weights
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_mars import Mars
+
+
+def scaled_run(model, optimizer, whole=False, unscale=False):
+    """The scale changes at every step, and before step 4 the last rank alone overflows."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=1)
+    overflows = whole or dist.get_rank() == dist.get_world_size() - 1
+    for step, bad in [
+        (step, step == 4 and i == 4) for i, step in enumerate([0, 1, 2, 3, 4, 4, 5, 6, 7, 8])
+    ]:
+        loss = loss_of(model, *batch(step, whole=whole), step)
+        if bad and overflows:
+            loss = loss * float("inf")
+        scaler.scale(loss).backward()
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() == 64 * 2**8
+    return optimizer
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("fused", [None, True])
+def test_the_scale_changes_nothing(fused, unscale):
+    model = Net()
+    optimizer = Mars(model.parameters(), **OPTIONS, fused=fused, max_grad_norm=2.0)
+    assert_same_training(scaled_run(model, optimizer, True, unscale), timm_run(clip=2.0))
+
+
+def test_fp16_weights_can_be_scaled():
+    (p,), scaler = weights([(2, 2)], torch.float16), torch.amp.GradScaler("cpu")
+    optimizer = Mars([p])
+    scaler.scale(p.float().sum() * 2.0**-30).backward()  # zero in fp16, unless scaled
+    scaler.step(optimizer)
+    assert (optimizer.state[p]["last_grad"] == 2.0**-30).all()
+
+
+def across_ranks():
+    expected = timm_run(clip=2.0)
+    for mode in MODES[:2]:
+        assert_same_training(scaled_run(*sharded(mode, max_grad_norm=2.0)), expected)
+    for fused in None, True:
+        model, alone, _ = parallel("fsdp2")
+        optimizer = Mars(model.parameters(), **OPTIONS, fused=fused)
+        assert_same_training(scaled_run(model, optimizer), timm_run(alone))
+    with pytest.raises(RuntimeError, match="GradScaler cannot be used when stepping in backward"):
+        scaled_run(*sharded("in backward"))
+    with pytest.raises(RuntimeError, match="unscale_"):
+        scaled_run(*sharded("hook"), unscale=True)
+
+
+def test_an_overflow_on_one_rank_is_skipped_by_all():
+    ranks.run(2, across_ranks)
+
+
+def one_bad_element():
+    """It lies in the last rank's rows of one tensor, and comes from the first rank's batch."""
+
+    def poison(grad):
+        grad = grad.clone()
+        grad[-1, -1] = float("inf") if dist.get_rank() == 0 else grad[-1, -1]
+        return grad
+
+    ddp = DistributedDataParallel(Net())
+    cases = [(ddp, Mars(ddp.parameters(), **OPTIONS, skip_nonfinite=True), None)]
+    cases += [(*sharded(mode, skip_nonfinite=True), None) for mode in MODES]
+    cases += [(*sharded(mode, skip_nonfinite=True, max_grad_norm=2.0), 2.0) for mode in MODES[:2]]
+    for model, ours, clip in cases:
+        train(model, ours, 4)
+        with model.module.first.weight.register_hook(poison):
+            train(model, ours, 1, 4)
+        alone = Net()
+        theirs = train(
+            alone, timm_optim().Mars(alone.parameters(), **OPTIONS), 4, whole=True, clip=clip
+        )
+        if clip is None:
+            loss_of(alone, *batch(4, whole=True), 4).backward()
+            alone.first.weight.grad = None
+            theirs.step()
+            theirs.zero_grad()
+        train(alone, theirs, 4, 5, whole=True, clip=clip)
+        assert_same_training(train(model, ours, 4, 5), theirs)
+        assert ours.skipped_steps == 1
+
+    model, alone, _ = parallel("fsdp2")
+    ours = train(
+        model, Mars(model.parameters(), **OPTIONS, skip_nonfinite=True, max_grad_norm=2.0), 4
+    )
+    loss_of(model, *batch(4), 4).backward()
+    if dist.get_rank() == 1:
+        params_of(ours)[3].grad.to_local()[0] = float("nan")
+    ours.step()
+    ours.zero_grad()
+    assert_same_training(train(model, ours, 5, 4), timm_run(alone, clip=2.0))
+
+
+def test_skip_nonfinite_leaves_no_trace_on_any_rank():
+    ranks.run(3, one_bad_element)
