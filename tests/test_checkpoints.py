@@ -1,0 +1,222 @@
+"""Stored optimizer state: resuming, resharding, other writers' formats, and bad files."""
+
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import ranks
+import tensors
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from models import MODES, OPTIONS, Net, parallel, sharded, timm_run, train
+from oracles import assert_same_training, params_of, timm_optim
+from torch.distributed.checkpoint import state_dict as sd
+
+from dist_mars import Mars
+
+FIXTURES = Path(__file__).with_name("fixtures")
+AWKWARD = dict(unused=True, channels_last=False, scalar=False)
+UNUSED = dict(find_unused_parameters=True)
+
+
+def save(model, optimizer, folder, how=dcp.save):
+    return how(dict(zip("mo", sd.get_state_dict(model, optimizer))), checkpoint_id=folder)
+
+
+def load(model, optimizer, folder):
+    stored = dict(zip("mo", sd.get_state_dict(model, optimizer)))
+    dcp.load(stored, checkpoint_id=folder)
+    sd.set_state_dict(model, optimizer, model_state_dict=stored["m"], optim_state_dict=stored["o"])
+
+
+def through_a_file(stored):
+    file = io.BytesIO()
+    torch.save(stored, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def build(kind, **options):
+    if kind in MODES:
+        return sharded(kind, Net(**AWKWARD), ddp=UNUSED, **options)
+    model = parallel("fsdp2", unused=True)[0] if kind == "fsdp2" else Net(**AWKWARD)
+    return model, Mars(model.parameters(), **OPTIONS | options)
+
+
+def relay(kind, leg, folder):
+    model, optimizer = build(kind, lr=0.5 if leg else OPTIONS["lr"])
+    if leg:
+        load(model, optimizer, folder / str(leg - 1))
+    else:
+        sd.get_state_dict(model, optimizer)  # must not use up the first step
+    train(model, optimizer, 2, 2 * leg, whole=kind == "alone")
+    if leg % 2:
+        save(model, optimizer, folder / str(leg), dcp.async_save).result()
+    else:
+        save(model, optimizer, folder / str(leg))
+    assert_same_training(optimizer, timm_run(Net(**AWKWARD), steps=2 * leg + 2))
+
+
+def test_one_checkpoint_moves_between_classes_and_sizes(tmp_path):
+    legs = [
+        ("in backward", 3),
+        ("fsdp2", 2),
+        ("alone", 1),
+        ("hook", 2),
+        ("fsdp2", 3),
+        ("no hook", 1),
+    ]
+    for leg, (kind, world) in enumerate(legs):
+        ranks.run(world, relay, kind, leg, tmp_path)
+    sizes = [file.stat().st_size for file in (tmp_path / "0").glob("*.distcp")]
+    assert len(sizes) == 3 and max(sizes) < 0.6 * sum(sizes)
+
+
+def resume(folder, modes):
+    def start(mode, dtype, options):
+        model, optimizer = sharded(mode, Net().to(dtype), **options)
+        return model, optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5)
+
+    cases = [
+        (torch.float32, {}),
+        (torch.bfloat16, dict(state_dtype=torch.bfloat16, mars_type="muon")),
+    ]
+    for mode in modes:
+        for case in cases:
+            model, expected, scheduler = start(mode, *case)
+            train(model, expected, 3, scheduler=scheduler)
+            save(model, expected, folder)
+            schedule = scheduler.state_dict()
+            train(model, expected, 3, 3, scheduler=scheduler)
+
+            model, optimizer, scheduler = start(mode, *case)
+            load(model, optimizer, folder)
+            scheduler.load_state_dict(schedule)
+            train(model, optimizer, 3, 3, scheduler=scheduler)
+            results = [(params_of(o), o.full_state_dict()["state"]) for o in (optimizer, expected)]
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+# From three ranks on, the order of DDP's own all-reduce changes when it rebuilds its buckets.
+@pytest.mark.parametrize(("world", "modes"), [(2, MODES), (3, MODES[1:])])
+def test_a_resume_is_bit_equal(world, modes, tmp_path):
+    ranks.run(world, resume, tmp_path, modes)
+
+
+def whole_state_dicts():
+    for kind in "in backward", "fsdp2":
+        alone = Net(**AWKWARD)
+        stored = timm_run(alone, steps=3).state_dict()
+        del stored["param_groups"][0]["caution"]  # as older timm wrote it
+        model, optimizer = build(kind, lr=0.5)
+        sd.set_model_state_dict(
+            model, alone.state_dict(), options=sd.StateDictOptions(full_state_dict=True)
+        )
+        optimizer.load_state_dict(stored)
+        train(model, optimizer, 3, 3)
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))  # each rank its own shard
+
+        stored = through_a_file(optimizer.full_state_dict())
+        assert bool(optimizer.full_state_dict(to=1)) == (dist.get_rank() == 1)
+        alone.load_state_dict(
+            sd.get_model_state_dict(model, options=sd.StateDictOptions(full_state_dict=True))
+        )
+        single = Mars(alone.parameters())
+        single.load_state_dict(stored)
+        assert_same_training(train(alone, single, 3, 6, whole=True), timm_run(Net(**AWKWARD)))
+
+    model, optimizer = sharded("hook", Net().bfloat16())
+    train(model, optimizer, 2)
+    gathered = sd.get_optimizer_state_dict(
+        model, optimizer, options=sd.StateDictOptions(full_state_dict=True)
+    )
+    assert gathered["state"]["first.weight"]["remainder"].shape == (7, 20)
+
+
+def bad_state_dicts():
+    def wrong_shape(stored):
+        stored["state"][1]["exp_avg"] = torch.zeros(2)
+
+    def lacks_a_buffer(stored):
+        del stored["state"][1]["last_grad"]
+
+    def lacks_a_parameter(stored):
+        del stored["state"][1]
+
+    def newer(stored):
+        stored["param_groups"][0]["format_version"] = 2
+
+    def rank_0s(stored):
+        stored.update(first[0])
+
+    for kind in "in backward", "fsdp2":
+        model, optimizer = build(kind)
+        old = through_a_file(train(model, optimizer, 2).state_dict())
+        first = [old]
+        dist.broadcast_object_list(first)
+        train(model, optimizer, 2, 2)
+        for damage, message in [
+            (wrong_shape, r"parameter 1: exp_avg has shape \(2,\)"),
+            (lacks_a_buffer, "lacks last_grad"),
+            (lacks_a_parameter, "rank 1 has no state for parameter 1"),
+            (newer, "format version 2.*upgrade"),
+            (rank_0s, "another rank's shard.*full_state_dict"),
+        ]:
+            stored = through_a_file(old)
+            stored["param_groups"][0]["lr"] = 9.0
+            if dist.get_rank() == 1:
+                damage(stored)
+            with pytest.raises(ValueError, match=message):
+                optimizer.load_state_dict(stored)
+        with pytest.raises(ValueError, match="one rank's shard, and the others are missing"):
+            build("alone")[1].load_state_dict(old)
+        assert_same_training(train(model, optimizer, 5, 4), timm_run(Net(**AWKWARD)))
+
+
+@pytest.mark.parametrize("scenario", [whole_state_dicts, bad_state_dicts])
+def test_state_dicts(scenario):
+    ranks.run(2, scenario)
+
+
+def test_a_loaded_state_dict_is_not_shared():
+    first = tensors.train(Mars(tensors.weights()), 2)
+    before, second = copy.deepcopy(first), Mars(tensors.weights())
+    second.load_state_dict(first.state_dict())
+    tensors.train(second, 2)
+    assert_same_training(first, before, 0)
+
+
+def test_other_optimizers_state_is_refused():
+    stored = tensors.train(torch.optim.AdamW(tensors.weights()), 1).state_dict()
+    with pytest.raises(ValueError, match="lacks last_grad"):
+        Mars(tensors.weights()).load_state_dict(stored)
+    stored = tensors.train(timm_optim().Mars(tensors.weights()[:2]), 1).state_dict()
+    with pytest.raises(ValueError, match="has 2 parameters, not 5"):
+        Mars(tensors.weights()).load_state_dict(stored)
+
+
+def every_buffer():
+    """Never change this: the fixtures of each format version were written from it."""
+    dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    options = [dict(amsgrad=True), dict(mars_type="adamax"), dict(state_dtype=torch.bfloat16)]
+    model = torch.nn.ParameterList(p for d in dtypes for p in tensors.weights([(5, 3), (3,)], d))
+    params = list(model)
+    return model, [{"params": params[2 * i : 2 * i + 2], **options[i]} for i in range(3)]
+
+
+@pytest.mark.parametrize("name", ["v1.pt", "v1-two-ranks"])
+def test_format_version_1_opens_whole(name):
+    model, groups = every_buffer()
+    optimizer = Mars(groups, lr=0.5)
+    if name.endswith(".pt"):
+        stored = torch.load(FIXTURES / name, weights_only=True)
+        model.load_state_dict(stored["model"])
+        optimizer.load_state_dict(stored["optimizer"])
+    else:
+        load(model, optimizer, FIXTURES / name)
+    stored = torch.load(FIXTURES / "v1.pt", weights_only=True)
+    torch.testing.assert_close(
+        optimizer.state_dict()["state"], stored["optimizer"]["state"], rtol=0, atol=0
+    )
+    assert_same_training(tensors.train(optimizer, 3, 3), tensors.train(Mars(every_buffer()[1]), 6))
