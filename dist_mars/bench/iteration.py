@@ -1,0 +1,205 @@
+"""Times whole iterations of a transformer on local ranks, in each way of sharding."""
+
+import argparse
+import os
+import resource
+import tempfile
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_mars import Mars, ShardedMars
+from dist_mars.bench import report, timing
+from dist_mars.bench.rivals import other_mars
+from dist_mars.train.gpt import GPT
+from dist_mars.train.schema import GPTConfig
+
+MODELS: dict[str, dict[str, Any]] = {
+    "tiny": dict(vocab_size=256, width=32, layers=1, heads=1),
+    "27m": dict(vocab_size=4096, width=512, layers=8, heads=8),
+    "gpt2-small": dict(vocab_size=50257, width=768, layers=12, heads=12),
+}
+DDP, ZERO, ZERO_TIMM = "DDP, AdamW", "ZeRO, AdamW", "ZeRO, timm Mars"
+IN_BACKWARD = "dist_mars, in backward"
+
+
+def contenders() -> dict[str, tuple[str, Any]]:
+    """Each one's way of spreading the work, and its optimizer."""
+    adamw = partial(torch.optim.AdamW, fused=True)
+    return {
+        DDP: ("ddp", adamw),
+        ZERO: ("zero", adamw),
+        "FSDP2, AdamW": ("fsdp2", adamw),
+        **{f"ZeRO, {name}": ("zero", cls) for name, cls in other_mars().items()},
+        "dist_mars, DDP": ("ddp", Mars),
+        "dist_mars, ZeRO": ("zero", Mars),
+        "dist_mars, FSDP2": ("fsdp2", Mars),
+        "dist_mars, no hook": ("ddp", ShardedMars),
+        "dist_mars, hook": ("hook", ShardedMars),
+        IN_BACKWARD: ("in backward", ShardedMars),
+    }
+
+
+def build(name: str, args: argparse.Namespace) -> Callable[[], None]:
+    """One iteration of the contender `name`."""
+    way, make = contenders()[name]
+    torch.manual_seed(0)
+    config = GPTConfig("gpt", "bytes", min(args.tokens, 1024), dropout=0.0, **MODELS[args.model])
+    model: Any = GPT(config).to(args.device)
+    if way == "fsdp2":
+        mesh = init_device_mesh(args.device, (args.ranks,))
+        for module in *model.blocks, model:
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    else:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if way == "zero":
+        make = partial(ZeroRedundancyOptimizer, optimizer_class=make)
+    optimizer = make(model.parameters(), lr=1e-4)
+    if way in ("hook", "in backward"):
+        optimizer.register_ddp(model, step_in_backward=way == "in backward")
+    shape = args.tokens // config.seq_len, config.seq_len
+    torch.manual_seed(dist.get_rank())
+
+    def iterate() -> None:
+        tokens, targets = torch.randint(config.vocab_size, (2, *shape), device=args.device)
+        with torch.profiler.record_function("forward"):
+            loss = torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
+        with torch.profiler.record_function("backward"):
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return iterate
+
+
+def settle() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
+def loopback_bytes(job: Callable[[], None]) -> int:
+    """What the operating system carried during `job`; the least of three, as others may talk."""
+    counter, sent = Path("/sys/class/net/lo/statistics/tx_bytes"), []
+    for _ in range(3):
+        settle()
+        before = int(counter.read_text())
+        settle()
+        job()
+        settle()
+        sent.append(int(counter.read_text()) - before)
+    return min(sent)
+
+
+def time_all(args: argparse.Namespace) -> report.Rows:
+    timing.keep_freed_memory_mapped()
+    jobs = {name: build(name, args) for name in args.names}
+    seconds = timing.time_in_turn(jobs, args.rounds, settle)
+    rows = [timing.summary(seconds, name, [DDP, ZERO, ZERO_TIMM]) for name in jobs]
+    if args.device == "cpu" and Path("/sys/class/net/lo").exists():
+        for row, job in zip(rows, jobs.values()):
+            row["MB on the wire"] = loopback_bytes(job) / 1e6
+    return rows
+
+
+def peak_memory(args: argparse.Namespace) -> report.Rows:
+    (name,) = args.names
+    job = build(name, args)
+    for _ in range(4):
+        job()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peaks = [torch.cuda.max_memory_allocated() if args.device == "cuda" else peak] * args.ranks
+    dist.all_gather_object(peaks, peaks[0])
+    return [{"contender": name, "peak MiB on the fullest rank": max(peaks) >> 20}]
+
+
+def trace(args: argparse.Namespace) -> report.Rows:
+    """Counts the named ranges that ended before the last layer's gradient was begun."""
+    job = build(IN_BACKWARD, args)
+    for _ in range(timing.WARM_UP):
+        job()
+    with torch.profiler.profile() as profile:
+        job()
+    if dist.get_rank() == 0:
+        profile.export_chrome_trace(str(args.out / "iteration.trace.json"))
+    events = [e for e in profile.events() or () if e.device_type.name == "CPU"]
+    end = max(e.time_range.start for e in events if e.name.endswith("Backward0"))
+    rows = []
+    for name in "reduce", "wait", "measure", "apply", "gather":
+        spans = [e.time_range for e in events if e.name == f"dist_mars.{name}"]
+        rows.append(
+            {
+                "range": f"dist_mars.{name}",
+                "count": len(spans),
+                "before backward's last node": sum(span.end < end for span in spans),
+                "ms": sum(span.elapsed_us() for span in spans) / 1000,
+            }
+        )
+    return rows
+
+
+def on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) -> None:
+    torch.set_num_threads(args.threads)
+    if args.device == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "nccl" if args.device == "cuda" else "gloo",
+        f"file://{folder}/store",
+        timedelta(minutes=5),
+        args.ranks,
+        rank,
+    )
+    rows = work(args)
+    if rank == 0:
+        torch.save(rows, f"{folder}/rows")
+    settle()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
+
+
+def on_new_ranks(work: Callable, args: argparse.Namespace, names: list[str]) -> report.Rows:
+    with tempfile.TemporaryDirectory() as folder:
+        args.names = names
+        torch.multiprocessing.spawn(on_rank, (work, args, folder), args.ranks)
+        return torch.load(f"{folder}/rows")
+
+
+def main(argv: list[str]) -> None:
+    parser = timing.parser_for("iteration", __doc__)
+    timing.add_device(parser)
+    parser.add_argument("--model", choices=MODELS, default="27m")
+    parser.add_argument("--ranks", type=timing.positive, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--threads", type=timing.positive, default=1, help="on each rank")
+    parser.add_argument("--tokens", type=timing.positive, default=64, help="on each rank")
+    parser.add_argument("--only", default="", help="contenders whose name contains any of A|B")
+    parser.add_argument("--measure", choices=["time", "memory", "overlap"], default="time")
+    args = parser.parse_args(argv)
+    names = [name for name in contenders() if any(part in name for part in args.only.split("|"))]
+    if not names:
+        parser.error(f"--only {args.only!r} matches none of: {'; '.join(contenders())}")
+    if args.device == "cuda" and args.ranks > torch.cuda.device_count():
+        parser.error(f"--ranks {args.ranks} is more than the number of GPUs")
+    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    if args.measure == "memory":  # a peak belongs to a process, so each gets new ones
+        rows = [row for name in names for row in on_new_ranks(peak_memory, args, [name])]
+    else:
+        rows = on_new_ranks(time_all if args.measure == "time" else trace, args, names)
+    title = (
+        f"An iteration of {args.model} on {args.ranks} rank(s), {args.tokens} tokens and "
+        f"{args.threads} thread(s) a rank; AdamW is fused\n{timing.hardware(args.device)}"
+        + ", freed memory kept mapped"
+        * (args.measure == "time")
+    )
+    report.publish(args.out / f"iteration-{args.measure}-{args.device}", title, rows)

@@ -1,0 +1,54 @@
+"""A benchmark's rows as a table, JSON and a plot."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Rows = list[dict[str, Any]]
+
+
+def table(rows: Rows) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return (
+                f"{value:,.0f}"
+                if value >= 100
+                else f"{value:.3g}"
+                if value >= 10
+                else f"{value:.3f}"
+            )
+        return f"{value:,}" if isinstance(value, int) else str(value)
+
+    columns = list({column: None for row in rows for column in row})
+    lines = [columns, *([cell(row.get(column, "")) for column in columns] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def publish(path: Path, title: str, rows: Rows) -> None:
+    """Prints the table and writes `path`.json; timings also get `path`.png."""
+    print(f"\n{title}\n\n{table(rows)}", flush=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".json").write_text(json.dumps({"title": title, "rows": rows}, indent=1))
+    if "ms 25%" in rows[0]:
+        _plot(path.with_suffix(".png"), title, rows)
+
+
+def _plot(path: Path, title: str, rows: Rows) -> None:
+    figure = Figure(figsize=(8, 1.3 + 0.3 * len(rows)), layout="constrained")
+    axes, names = figure.subplots(), [row["contender"] for row in rows]
+    bars = axes.barh(
+        names,
+        [row["ms"] for row in rows],
+        xerr=[[r["ms"] - r["ms 25%"] for r in rows], [r["ms 75%"] - r["ms"] for r in rows]],
+        color=["tab:red" if "dist_mars" in name else "tab:gray" for name in names],
+    )
+    axes.bar_label(bars, fmt="%.4g", padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("milliseconds (median and quartiles)")
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,79 @@
+"""Times contenders in turn, so that a machine's drift hits all of them alike."""
+
+import argparse
+import ctypes
+import platform
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+WARM_UP = 3
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"dist-mars bench {name}", description=description)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="folder for results")
+    return parser
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser.add_argument("--device", choices=devices, default=devices[0])
+    parser.add_argument("--rounds", type=positive, default=15, help="timings of each contender")
+
+
+def keep_freed_memory_mapped() -> bool:
+    """MALLOC_MMAP_MAX_=0 and a large MALLOC_TRIM_THRESHOLD_, set from inside the process.
+
+    On a virtual machine, page faults can triple the time of a rival that allocates temporaries.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt, mmap_max, trim_threshold = ctypes.CDLL(None).mallopt, -4, -1
+    return bool(mallopt(mmap_max, 0) and mallopt(trim_threshold, -1))
+
+
+def hardware(device: str) -> str:
+    name, cpus = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    elif cpus.exists():
+        models = [line for line in cpus.read_text().splitlines() if line.startswith("model name")]
+        name = models[0].split(": ")[-1] if models else name
+    return f"{name}, torch {torch.__version__}"
+
+
+def time_in_turn(
+    jobs: Mapping[str, Callable[[], Any]], rounds: int, settle: Callable[[], Any]
+) -> dict[str, numpy.ndarray]:
+    """Seconds for each job in each round. `settle` waits for the device or the other ranks."""
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(WARM_UP + rounds):
+        for name, job in jobs.items():
+            settle()
+            start = time.perf_counter()
+            job()
+            settle()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: numpy.array(times[WARM_UP:]) for name, times in seconds.items()}
+
+
+def summary(seconds: Mapping[str, numpy.ndarray], name: str, bases: list[str]) -> dict[str, Any]:
+    """The median and quartiles, and the median over rounds of the ratio to each of `bases`."""
+    low, median, high = numpy.percentile(seconds[name] * 1000, [25, 50, 75]).tolist()
+    ratios = {
+        f"x {base}": float(numpy.median(seconds[name] / seconds[base]))
+        for base in bases
+        if base in seconds
+    }
+    return {"contender": name, "ms": median, "ms 25%": low, "ms 75%": high, **ratios}

@@ -1,0 +1,72 @@
+"""The benchmarks run and count correctly. No test asserts a time."""
+
+import json
+
+import gpu_check
+import pytest
+import ranks
+
+from dist_mars.bench import scale, shapes
+from dist_mars.cli import main
+
+
+def rows(path):
+    return json.loads(path.read_text())["rows"]
+
+
+def step_benchmark(rank, _, out):
+    main(["bench", "step", "--shapes=small-tensors", "--rounds=1", "--device=cpu", f"--out={out}"])
+
+
+def test_step_writes_ratios_and_a_plot(tmp_path):
+    ranks.run(1, step_benchmark, tmp_path, backend=None)  # it changes the process's malloc
+    found = {row["contender"]: row for row in rows(tmp_path / "step-small-tensors-cpu.json")}
+    ratio = found["dist_mars"]["ms"] / found["fused AdamW"]["ms"]
+    assert found["dist_mars"]["x fused AdamW"] == pytest.approx(ratio)
+    assert (tmp_path / "step-small-tensors-cpu.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("measure", "only", "count"),
+    [("time", "dist_mars|AdamW", 9), ("memory", "backward", 1), ("overlap", "", 5)],
+)
+def test_iteration(measure, only, count, tmp_path):
+    options = f"--model tiny --rounds 1 --device cpu --ranks 2 --measure {measure}".split()
+    main(["bench", "iteration", *options, "--only", only, "--out", str(tmp_path)])
+    assert len(rows(tmp_path / f"iteration-{measure}-cpu.json")) == count
+
+
+def test_shapes_are_the_real_models():
+    sizes = {name: sum(map(scale.math.prod, model)) for name, model in shapes.SHAPES.items()}
+    assert [sizes["gpt2-small"], sizes["gpt2-xl"], sizes["vit-b"]] == [
+        124_439_808,
+        1_557_611_200,
+        86_567_656,
+    ]
+
+
+def test_state_is_even_at_usual_sizes():
+    for name in "gpt2-small", "vit-b":
+        for size in [*range(1, 129), 192, 256]:
+            assert scale.fullest_share(shapes.SHAPES[name], size) <= 1.05
+
+
+def count_at_1024(rank, _):
+    row = scale.one_rank_of(1024, shapes.llama_7b()[:10])
+    assert row["reduce-scatters"] == row["all-gathers"] == row["small all-reduces"] == 8
+    assert row["x DDP's all-reduce"] == pytest.approx(1, abs=0.01)
+
+
+def test_one_rank_of_many_sends_what_ddp_sends():
+    ranks.run(1, count_at_1024, backend=None)
+
+
+def test_the_gpu_report_records_failures_and_overruns(tmp_path):
+    parts = {
+        "a": ("-c print(6*7)", 30),
+        "b": ("-c 1/0", 30),
+        "c": ("-c __import__('time').sleep(60)", 1),
+    }
+    assert not gpu_check.write_report("card", parts, tmp_path / "report.md")
+    report = (tmp_path / "report.md").read_text()
+    assert all(text in report for text in ("a: ok", "42", "b: failed", "c: out of time"))
