@@ -35,7 +35,7 @@ ARMS = {
     "mars_lion": ("optimizer=mars_lion", 5e-4),
     "mars_muon": ("optimizer=mars_muon", 8e-3),
 }
-SIZE = "steps=600 batch_size=16 model.width=96 eval.every=100 eval.sequences=256"
+SIZE = "steps=750 batch_size=16 model.width=96 eval.every=125 eval.sequences=256"
 # One rank, and the same global clip for all.
 FIXED = "strategy=ddp optimizer.max_grad_norm=1.0 checkpoint.keep=0 log.progress=false"
 TUNING_SEED = 0

@@ -1,8 +1,12 @@
 """How the trainer tells its user that something is wrong."""
 
 import sys
+import threading
 
 from tqdm import tqdm
+
+# tqdm's own lock is a semaphore, which a rank that is killed would leave behind with a warning.
+tqdm.set_lock(threading.RLock())
 
 EXIT_REFUSED = 2
 EXIT_STOPPED = (

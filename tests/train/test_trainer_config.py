@@ -1,0 +1,149 @@
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from trainer_runs import ROOT
+
+from dist_mars import cli
+from dist_mars.train import launch
+from dist_mars.train.config import CONFIG_DIR, flatten, load_config
+from dist_mars.train.gpt import GPT
+from dist_mars.train.optimizers import learning_rate, plan_optimizers
+
+PAGES = [ROOT / "docs" / name for name in ("trainer.md", "data.md", "cluster.md")]
+
+
+def run_cli(capsys, *words):
+    try:
+        cli.main(list(words))
+        status = 0
+    except SystemExit as stop:
+        status = stop.code
+    return status, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("stpes=3", "unknown key stpes; did you mean steps?"),
+        ("optimizer=adamw optimizer.gamma=0", "unknown key optimizer.gamma"),
+        ("+model.depth=3", "depth"),
+        ("steps=many", "steps: Value 'many'"),
+        ("steps=0", "steps=0: must be above 0"),
+        ("steps=1,2", "steps"),
+        ("steps", "KEY=VALUE"),
+        ("seed=-1", "seed=-1"),
+        ("optimizer.lr=nan", "optimizer.lr=nan"),
+        ("optimizer.betas=[0.9,1.5]", "1.5"),
+        ("optimizer.betas=[0.9", "optimizer.betas"),
+        ("optimizer.betas=0.9", "optimizer.betas"),
+        ("optimizer.betas=[a,b]", "betas"),
+        ("optimizer.mars_type=sgd", "'sgd'"),
+        ("optimizer.embedding_mars_type=sgd", "'sgd'"),
+        ("optimizer.state_dtype=int8", "float32, bfloat16"),
+        ("optimizer=sgd", "choose optimizer from adamw, mars"),
+        ("model.heads=5", "multiple of model.heads=5"),
+        ("data.encoding=klingon", "not a text encoding"),
+        ("recipe=gpt2_small", "data.path needs a value"),
+        ("optimizer=mars_paper strategy=sharded_backward", "Use strategy=sharded_reduce"),
+        ("optimizer.exact=true strategy=zero", "cannot do optimizer.exact"),
+        ("optimizer=adamw strategy=sharded", "shards MARS only"),
+        ("optimizer=muon strategy=fsdp2", "whole matrices"),
+        ("strategy=ddp strategy.reduce_dtype=bfloat16", "cannot do strategy.reduce_dtype"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_rank_starts(capsys, monkeypatch, overrides, message):
+    monkeypatch.setattr(launch, "_torchrun", lambda *_: pytest.fail("ranks were started"))
+    status, out, err = run_cli(capsys, "train", *overrides.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "strategy"),
+    [
+        ([], "sharded_backward"),
+        (["optimizer=mars_paper"], "sharded_reduce"),
+        (["optimizer.exact=true"], "sharded_reduce"),
+        (["optimizer=muon"], "ddp"),
+    ],
+)
+def test_auto_picks_a_strategy_that_can_do_the_job(overrides, strategy):
+    assert load_config(overrides).strategy.name == strategy
+
+
+def test_the_recipe_is_the_papers():
+    cfg = load_config(["recipe=gpt2_small", "data.path=train.bin"])
+    o = cfg.optimizer
+    assert (o.lr, o.betas, o.gamma, o.weight_decay) == (6e-3, [0.95, 0.99], 0.025, 0.01)
+    assert (o.lr * o.lr_1d_factor, o.betas_1d, o.weight_decay_1d) == (3e-3, [0.9, 0.95], 0.1)
+    assert (o.max_grad_norm, o.correct_first_step, cfg.schedule.warmup_steps) == (1.0, True, 2000)
+    assert (cfg.batch_size, cfg.model.seq_len, cfg.model.width) == (480, 1024, 768)
+
+
+def test_mars_m_gives_embeddings_and_head_to_adamw():
+    cfg = load_config(["optimizer=mars_muon"])
+    model = GPT(cfg.model)
+    (plan,) = plan_optimizers(cfg.optimizer, model)
+    groups = plan.cls(plan.groups, **plan.options).param_groups
+    assert [group["mars_type"] for group in groups] == ["muon", "adamw"]
+    assert set(groups[1]["params"]) == {model.head.weight, model.positions.weight}
+
+
+@pytest.mark.parametrize(
+    ("decay", "rates"),
+    [
+        ("cosine", [0.5, 1, 0.775, 0.1]),
+        ("linear", [0.5, 1, 0.7, 0.1]),
+        ("constant", [0.5, 1, 1, 1]),
+    ],
+)
+def test_warm_up_and_decay(decay, rates):
+    cfg = load_config(
+        ["optimizer.lr=1", "steps=8", "schedule.warmup_steps=2", f"schedule.decay={decay}"]
+    )
+    assert [learning_rate(cfg, step) for step in (1, 2, 4, 8)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("path", ["mes données/l'été (1), [a].txt", "*.bin", "123", "a=b\\c"])
+def test_paths_need_no_hydra_quoting(path):
+    assert load_config([f"data.path={path}"]).data.path == path
+
+
+def test_help(capsys):
+    status, out, _ = run_cli(capsys, "--help")
+    assert status == 0 and all(name in out for name in cli.BENCHMARKS)
+    status, out, _ = run_cli(capsys, "train", "--help", "optimizer=muon")
+    assert status == 0 and "strategy=auto|ddp|fsdp2" in out and "nesterov: true" in out
+    status, _, err = run_cli(capsys, "bench", "nothing")
+    assert status == 2 and "unknown command: bench nothing" in err
+
+
+def test_documented_commands_compose():
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(
+        r"^(?:dist-mars train|.*-m dist_mars\.train|.*launch/\w+\.sh)( .*)?$", text, re.M
+    )
+    assert len(commands) > 10
+    for command in commands:
+        words = [word for word in shlex.split(command, comments=True) if word != "--help"]
+        assert load_config(words).steps > 0
+
+
+def test_every_key_and_choice_is_documented():
+    text = "\n".join(page.read_text() for page in PAGES)
+    for overrides in ([], ["model=hf", "optimizer=muon"]):
+        for key in flatten(load_config(overrides)):
+            assert f"`{key}`" in text or f"`{key.partition('.')[2]}`" in text, key
+    for path in CONFIG_DIR.glob("*/*.yaml"):
+        assert re.search(rf"[`=]{path.stem}\b", text), path
+
+
+def test_launch_scripts_pass_shellcheck():
+    scripts = sorted((ROOT / "launch").glob("*.sh"))
+    assert len(scripts) == 3
+    result = subprocess.run([Path(sys.executable).with_name("shellcheck"), *scripts], timeout=60)
+    assert result.returncode == 0

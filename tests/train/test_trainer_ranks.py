@@ -1,0 +1,90 @@
+"""Every strategy and number of ranks gives the run that one rank gives."""
+
+import shutil
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from trainer_runs import column, tiny, train_here
+
+from dist_mars.bench.soak import first_difference, read_checkpoint
+from dist_mars.train import loop, step
+from dist_mars.train.errors import TrainError
+
+STRATEGIES = ["sharded_backward", "sharded_reduce", "sharded", "ddp", "zero", "fsdp2"]
+# Each job, and the strategies that can do it. The clip is low enough to act.
+JOBS = {
+    "mars": ("", STRATEGIES),
+    "clipped": ("optimizer=mars_paper optimizer.max_grad_norm=0.1", ["auto", "zero", "fsdp2"]),
+    "exact": ("optimizer.exact=true", ["auto", "sharded", "fsdp2"]),
+    "adamw": ("optimizer=adamw optimizer.max_grad_norm=0.1", ["zero", "fsdp2"]),
+}
+
+
+def train_all(runs):
+    loop.plot_loss = lambda run_dir: None  # slower than these runs
+    for overrides in runs:
+        train_here(overrides)
+
+
+def assert_same_run(one, other):
+    for key in ("loss", "val_loss"):
+        assert column(other, key) == pytest.approx(column(one, key), rel=2e-5), other.name
+    expected, actual = read_checkpoint(one), read_checkpoint(other)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5, msg=lambda m: f"{other}: {m}")
+
+
+def from_step_3(source, target):
+    shutil.copytree(source, target)
+    shutil.rmtree(target / "checkpoints/step-00000006")
+
+
+def test_strategies_and_rank_counts_agree_and_share_checkpoints(tmp_path):
+    def run(job, name, *overrides):
+        return tiny(tmp_path, f"{job}-{name}", *JOBS[job][0].split(), *overrides)
+
+    ranks.run(1, train_all, [run(job, "one", "strategy=ddp") for job in JOBS])
+    cases = [(job, name) for job, (_, names) in JOBS.items() for name in names]
+    # Five sequences, one at a time, split as 3 + 2: the second rank's last pass is empty.
+    two = [run(job, f"2{name}", f"strategy={name}", "micro_batch_size=1") for job, name in cases]
+    ranks.run(2, train_all, two)
+
+    # Three ranks go on from two, each with the next strategy's checkpoint.
+    three = [run("mars", "fresh")]
+    for job, (_, names) in JOBS.items():
+        for name, source in zip(names, names[1:] + names[:1]):
+            from_step_3(tmp_path / f"{job}-2{source}", tmp_path / f"{job}-3{name}")
+            three.append(run(job, f"3{name}", f"strategy={name}"))
+    ranks.run(3, train_all, three)
+
+    assert_same_run(tmp_path / "mars-one", tmp_path / "mars-fresh")
+    for job, name in cases:
+        for count in (2, 3):
+            assert_same_run(tmp_path / f"{job}-one", tmp_path / f"{job}-{count}{name}")
+
+
+def poisoned_runs(runs, mismatched):
+    def train_step(strategy, batch, cfg, world, number):
+        if number == 2 and world.rank == 1:
+            batch[0].share = float("inf")
+        return step.train_step(strategy, batch, cfg, world, number)
+
+    loop.train_step = train_step
+    train_all(runs)
+    with pytest.raises(TrainError, match="rank 0 has seed=0, but rank 1 has 1"):
+        train_here([*mismatched, f"seed={dist.get_rank()}"])
+
+
+def test_an_inf_on_one_rank_leaves_no_trace_and_unlike_ranks_are_told(tmp_path):
+    runs = [
+        tiny(tmp_path, f"{name}{steps}", f"strategy={name}", f"steps={steps}")
+        for name in STRATEGIES
+        for steps in (1, 2)
+    ]
+    ranks.run(2, poisoned_runs, runs, tiny(tmp_path, "unlike"))
+    for name in STRATEGIES:
+        before, after = tmp_path / f"{name}1", tmp_path / f"{name}2"
+        assert column(after, "skipped_steps") == [0, 1]
+        torch.testing.assert_close(read_checkpoint(after), read_checkpoint(before), rtol=0, atol=0)
+        assert first_difference(before, after).startswith("row")

@@ -1,0 +1,93 @@
+"""Small trainer runs, for the tests in this folder."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+
+from dist_mars.train.config import load_config
+from dist_mars.train.loop import train
+from dist_mars.train.metrics import read_metrics
+from dist_mars.train.world import World
+
+ROOT = Path(__file__).parents[2]
+TEXT = "".join(f"Línea {n}: {n} times {n % 7} is {n * (n % 7)}.\n" for n in range(300))
+TINY = (
+    "device=cpu model.width=16 model.heads=2 model.layers=1 model.seq_len=16 batch_size=5 steps=6 "
+    "schedule.warmup_steps=4 eval.every=3 eval.sequences=7 checkpoint.every=3 log.progress=false"
+)
+
+
+def tiny(folder, name, *overrides):
+    """The overrides of a tiny run on TEXT, in `folder / name`."""
+    text = folder / "text.txt"
+    if not text.exists():
+        text.write_text(TEXT, encoding="utf-8")
+    paths = [f"data.path={text}", f"data.cache_dir={folder}/cache", f"run_dir={folder / name}"]
+    return [*TINY.split(), *paths, *overrides]
+
+
+def train_here(overrides):
+    """Trains in this process, as a rank of the process group that exists."""
+    background = dist.new_group(backend="gloo")
+    world = World(dist.get_rank(), dist.get_world_size(), torch.device("cpu"), background)
+    return train(load_config(overrides), world)
+
+
+def column(run_dir, key="loss"):
+    return [row[key] for row in read_metrics(run_dir) if key in row]
+
+
+def last_step(run_dir):
+    return max(column(run_dir, "step"), default=0)
+
+
+def save_llmc(path, tokens, magic=20240520, version=1):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(tokens)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2").tobytes())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(reached, *processes, timeout=150):
+    deadline = time.monotonic() + timeout
+    while not reached():
+        assert all(process.poll() is None for process in processes), "ended too early"
+        assert time.monotonic() < deadline, f"not reached in {timeout} s"
+        time.sleep(0.01)
+
+
+def family(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def kill_family(process):
+    for member in [*family(process), process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait(30)
+
+
+@contextlib.contextmanager
+def started(command, log, **environment):
+    """A process of which nothing is left afterwards."""
+    with open(log, "a") as file:
+        env = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=env, cwd=log.parent)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            kill_family(process)
+        print(log.read_text()[-4000:])
