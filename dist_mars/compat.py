@@ -27,6 +27,12 @@ def all_gather(output: Tensor, source: Tensor, group: Any) -> Any:
     return call(output, source, group=group, async_op=True)
 
 
+def wait_for_messages(works: list[Any], group: Any) -> None:
+    """Left to itself, a gloo send or receive ignores a time-out that was changed later."""
+    for work in works:
+        work.wait(group._get_backend(torch.device("cpu")).options._timeout)
+
+
 def init_fake_process_group(ranks: int) -> None:
     """Makes this process rank 0 of a group whose collectives do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore

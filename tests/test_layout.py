@@ -59,7 +59,10 @@ def test_packing_gives_each_rank_its_rows_and_unpacking_restores_all(shapes, ran
 
     params = [permuted(shape) for shape in shapes]
     values = [param.clone() for param in params]
-    parcels = [Parcel([RowShare(p, Mesh(ranks, r)) for p in params], []) for r in range(ranks)]
+    parcels = [
+        Parcel([RowShare(p, Mesh(ranks, r)) for p in params], [], False, False)
+        for r in range(ranks)
+    ]
     buffer = torch.zeros(ranks, parcels[0].weights.numel())
     parcels[0].pack_gradients([value.contiguous() for value in values], buffer)
     for parcel, row in zip(parcels, buffer):

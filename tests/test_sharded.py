@@ -1,5 +1,7 @@
 """ShardedMars in each mode, on real processes, against timm in one process."""
 
+from unittest import mock
+
 import pytest
 import ranks
 import torch
@@ -11,6 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from dist_mars import Mars, ShardedMars, _FunctionalMars
 from dist_mars.kernels.precision import master_weight
+from dist_mars.sharding import direct
 from dist_mars.sharding.collectives import Exchange
 
 
@@ -149,6 +152,17 @@ def reduce_scatter(mode):
     plain(mode)
 
 
+def point_to_point(mode):
+    direct.SMALLEST_BYTES = 40  # so that the matrices travel like a real model's
+    with mock.patch.object(direct, "_swap", wraps=direct._swap) as swaps:
+        for scenario in plain, unused, global_clip, mixed_dtypes_and_splits, edited_weights:
+            scenario(mode)
+        timing(mode, many_parcels=False)
+        if dist.get_world_size() == 3:
+            subgroups(mode)
+    assert swaps.called
+
+
 def subgroups(mode):
     groups = [dist.new_group([0, 2]), dist.new_group([1])]
     group, options = groups[dist.get_rank() % 2], dict(lr=0.01 * (1 + dist.get_rank() % 2))
@@ -156,7 +170,7 @@ def subgroups(mode):
     assert_same_training(ours, timm_run(**options))
 
 
-def timing(mode):
+def timing(mode, many_parcels=True):
     """The engine runs during backward only when asked to, and the weights wait for step()."""
     applied, apply = [], _FunctionalMars.apply
     _FunctionalMars.apply = lambda self, step: (applied.append(step), apply(self, step))
@@ -172,7 +186,7 @@ def timing(mode):
         optimizer.step()
         optimizer.zero_grad()
         assert not torch.equal(before[0], next(ddp.parameters()))
-    assert (early[-1] > 0) == (mode == "in backward")
+    assert not many_parcels or (early[-1] > 0) == (mode == "in backward")
     _FunctionalMars.apply = apply
 
 
@@ -194,6 +208,8 @@ def edited_weights(mode):
         (other_kernels, 3),
         (reduce_scatter, 3),
         (subgroups, 3),
+        (point_to_point, 2),
+        (point_to_point, 3),
         (timing, 2),
         (edited_weights, 2),
     ],

@@ -13,6 +13,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import ShardedMars
+from dist_mars.sharding import direct
 
 
 def backward(ddp, step=0):
@@ -160,7 +161,8 @@ def test_on_two_ranks(scenario):
     ranks.run(2, scenario)
 
 
-def lose_a_peer(mode, fault, after_backward):
+def lose_a_peer(mode, fault, after_backward, smallest_direct):
+    direct.SMALLEST_BYTES = smallest_direct
     ddp, optimizer = sharded(mode)
     train(ddp, optimizer, 3)
     dist.barrier()
@@ -171,7 +173,7 @@ def lose_a_peer(mode, fault, after_backward):
             backward(ddp)
         time.sleep(600 if fault == "stalls" else 0)
         os._exit(0)
-    with pytest.raises(RuntimeError, match=r"Timed out|Connection|closed"):
+    with pytest.raises(RuntimeError, match=r"Timed out|timeout|Connection|closed"):
         train(ddp, optimizer, 1)
     os._exit(0)
 
@@ -179,5 +181,6 @@ def lose_a_peer(mode, fault, after_backward):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("after_backward", [False, True])
 @pytest.mark.parametrize("fault", ["dies", "stalls"])
-def test_a_lost_peer_raises_in_that_step(mode, fault, after_backward):
-    ranks.run(3, lose_a_peer, mode, fault, after_backward, may_die=[1], timeout=40)
+@pytest.mark.parametrize("smallest_direct", [40, direct.SMALLEST_BYTES])
+def test_a_lost_peer_raises_in_that_step(mode, fault, after_backward, smallest_direct):
+    ranks.run(3, lose_a_peer, mode, fault, after_backward, smallest_direct, may_die=[1], timeout=40)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_mars import compat
+from dist_mars.sharding import direct
 from dist_mars.sharding.parcel import Parcel
 from dist_mars.state import as_real
 
@@ -43,9 +44,10 @@ class Exchange:
         self, parcel: Parcel, grads: Sequence[Tensor], dtype: torch.dtype | None
     ) -> Callable[[], Tensor]:
         """Call the result for this rank's row of the mean gradient, a buffer to give back."""
-        size, device = parcel.weights.numel(), parcel.weights.device
+        size, device = parcel.width, parcel.weights.device
         dtype = grads[0].dtype if dtype is None or grads[0].is_complex() else dtype
-        total_dtype = torch.promote_types(parcel.weights.dtype, torch.float32)
+        if parcel.direct and dtype == grads[0].dtype:
+            return self._start_direct_reduce(parcel, grads)
         sent = self.buffers.take(parcel.ranks * size, dtype, device)
         parcel.pack_gradients(grads, sent)
         if self._has_reduce_scatter(device):
@@ -60,16 +62,39 @@ class Exchange:
         def wait() -> Tensor:
             work.wait()
             self.buffers.give(sent)
-            if arrived.numel() == size and dtype == total_dtype:
-                return arrived
-            first, *others = arrived.view(-1, size) if size else [arrived]
-            total = self.buffers.take(size, total_dtype, device).copy_(first)
-            for other in others:
-                total += other
-            self.buffers.give(arrived)
+            return self._add_rows(arrived, parcel)
+
+        return wait
+
+    def _start_direct_reduce(self, parcel: Parcel, grads: Sequence[Tensor]) -> Callable[[], Tensor]:
+        size, like = parcel.width, grads[0]
+        arrived = self.buffers.take((parcel.ranks - 1) * size, like.dtype, like.device)
+        works = direct.send_gradients(parcel, grads, arrived.view(-1, size), self.group)
+
+        def wait() -> Tensor:
+            compat.wait_for_messages(works, self.group)
+            total = self._add_rows(arrived, parcel)
+            if parcel.ranks > 2:
+                total /= parcel.ranks - 1
+            # From the others' mean to everyone's, in one pass.
+            for block, share, grad in zip(parcel.blocks(total), parcel.shares, grads):
+                block.lerp_(share.part_of(grad).to(block.dtype), 1 / parcel.ranks)
             return total
 
         return wait
+
+    def _add_rows(self, arrived: Tensor, parcel: Parcel) -> Tensor:
+        """In at least fp32, and in a buffer of one row, since it may be held until step()."""
+        size = parcel.width
+        dtype = torch.promote_types(parcel.weights.dtype, torch.float32)
+        if arrived.numel() == size and arrived.dtype == dtype:
+            return arrived
+        first, *others = arrived.view(-1, size) if size else [arrived]
+        total = self.buffers.take(size, dtype, arrived.device).copy_(first)
+        for other in others:
+            total += other
+        self.buffers.give(arrived)
+        return total
 
     def _has_reduce_scatter(self, device: torch.device) -> bool:
         """gloo's moves twice the bytes of an all-to-all."""
@@ -85,7 +110,8 @@ class Exchange:
             parcel.unpack_weights(buffer)
             self.buffers.give(buffer)
 
-        for parcel in parcels:
+        works = [w for p in parcels if p.direct for w in direct.send_weights(p, self.group)]
+        for parcel in (parcel for parcel in parcels if not parcel.direct):
             ours = parcel.weights
             buffer = self.buffers.take(parcel.ranks * ours.numel(), ours.dtype, ours.device)
             work = compat.all_gather(as_real(buffer), as_real(ours), self.group)
@@ -94,3 +120,4 @@ class Exchange:
                 land()
         while travelling:
             land()
+        compat.wait_for_messages(works, self.group)

@@ -51,7 +51,7 @@ class Round:
     used: set[Tensor] = field(default_factory=set)
     waiting: list[Parcel] = field(default_factory=list)
     reducing: deque[tuple[Parcel, Callable[[], Tensor]]] = field(default_factory=deque)
-    measured: deque[tuple[Step, Tensor]] = field(default_factory=deque)
+    measured: deque[tuple[Parcel, Step, Tensor]] = field(default_factory=deque)
     # The results: finished steps, or, when not stepping in backward, the mean gradients.
     steps: list[Step] = field(default_factory=list)
     reduced: list[tuple[Parcel, Tensor]] = field(default_factory=list)
@@ -142,12 +142,12 @@ class DdpHook:
             used = self._used(now, parcel.shares)
             step = Step(batch, parcel.blocks(total), now.settings.rules, peers, used=used)
             with record_function("dist_mars.measure"):
-                parcel.fetch_weights()
                 self._engine.measure(step)
-            now.measured.append((step, total))
+            now.measured.append((parcel, step, total))
         while len(now.measured) > keep:
-            step, total = now.measured.popleft()
+            parcel, step, total = now.measured.popleft()
             with record_function("dist_mars.apply"):
+                parcel.fetch_weights()
                 self._engine.apply(step)
             step.grads = ()
             self._exchange.buffers.give(total)
@@ -177,7 +177,7 @@ class DdpHook:
 
 def _gradient_or_zero(now: Round, param: Tensor) -> Tensor:
     """A parameter that has state, but was frozen before DDP was built, counts as unused."""
-    return now.grads[param] if param in now.grads else param.new_zeros(()).expand(param.shape)
+    return now.grads[param] if param in now.grads else torch.zeros_like(param)
 
 
 def _gradients_in(bucket: dist.GradBucket) -> dict[Tensor, Tensor]:

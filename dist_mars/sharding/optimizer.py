@@ -19,7 +19,7 @@ from dist_mars.mesh.agreement import together
 from dist_mars.optimizer import Mars
 from dist_mars.options import checked
 from dist_mars.plan import Plan, Settings
-from dist_mars.sharding import layout, misuse
+from dist_mars.sharding import direct, layout, misuse
 from dist_mars.sharding.collectives import Exchange
 from dist_mars.sharding.ddp_hook import DdpHook, Round
 from dist_mars.sharding.parcel import Parcel, RowShare
@@ -203,9 +203,10 @@ class ShardedMars(Mars, Joinable):
         shares: Sequence[Any] = super()._shares_of(params)
         if self._exchange is not None:
             sizes = [param.numel() * param.element_size() for param in params]
-            kinds = [(param.dtype, param.device) for param in params]
+            kinds = [(direct.applies(s), s.param.dtype, s.param.device) for s in shares]
+            in_place = not (self._hook and self._hook.step_in_backward)
             self._parcels = [
-                Parcel([shares[row] for row in rows], rows)
+                Parcel([shares[row] for row in rows], rows, kinds[rows[0]][0], in_place)
                 for rows in layout.parcels(sizes, kinds, self._parcel_bytes)
             ]
         return shares

@@ -25,18 +25,18 @@ class RowShare(MeshShare):
         self.ranks, self.rank = mesh.size(), mesh.get_local_rank()
         self.dim = layout.shard_dim(param.shape, self.ranks)
         placement = Replicate() if self.dim is None else Shard(self.dim)
-        super().__init__(param, self.rows(param.detach()), mesh, [placement])
+        super().__init__(param, self.rows(param.detach(), self.rank), mesh, [placement])
         self.model_rows = self.weight
         # What every block takes up in a row of the buffer.
         self.room = layout.aligned(math.prod(layout.shard_shape(param.shape, self.ranks, 0)))
 
-    def rows(self, whole: Tensor) -> Tensor:
+    def rows(self, whole: Tensor, rank: int) -> Tensor:
         if self.dim is None:
             return whole
-        return whole.narrow(self.dim, *block(whole.size(self.dim), self.ranks, self.rank))
+        return whole.narrow(self.dim, *block(whole.size(self.dim), self.ranks, rank))
 
     def part_of(self, whole: Tensor) -> Tensor:
-        return super().part_of(whole) if isinstance(whole, DTensor) else self.rows(whole)
+        return super().part_of(whole) if isinstance(whole, DTensor) else self.rows(whole, self.rank)
 
     def block_in(self, row: Tensor, shape: Sequence[int]) -> Tensor:
         """The start of the last dimension of `row` as a block, laid out like the parameter."""
@@ -60,16 +60,25 @@ class RowShare(MeshShare):
 
 
 class Parcel:
-    """Holds its own copy of the shares' weights: the model's may change only in step()."""
+    """Shares of one dtype. `direct` says that direct.py can carry them.
 
-    def __init__(self, shares: Sequence[RowShare], rows: Sequence[int]) -> None:
+    They are stepped in a copy, `weights`, unless they are direct and may be stepped `in_place`.
+    """
+
+    def __init__(
+        self, shares: Sequence[RowShare], rows: Sequence[int], direct: bool, in_place: bool
+    ) -> None:
         self.shares = shares
+        self.direct = direct
         self.rows = rows  # of the shares, in the plan
         self.ranks = shares[0].ranks
         self._rooms = [share.room for share in shares]
-        self.weights = shares[0].weight.new_zeros(sum(self._rooms))
-        for share, weight in zip(shares, self.blocks(self.weights)):
-            share.weight = weight
+        self.width = sum(self._rooms)  # of a buffer's row
+        self.in_place = direct and in_place
+        self.weights = shares[0].weight.new_zeros(0 if self.in_place else self.width)
+        if not self.in_place:
+            for share, weight in zip(shares, self.blocks(self.weights)):
+                share.weight = weight
 
     def blocks(self, row: Tensor) -> list[Tensor]:
         """This rank's row of a buffer, as a block for each share."""
@@ -79,8 +88,9 @@ class Parcel:
         ]
 
     def fetch_weights(self) -> None:
-        shares = self.shares
-        torch._foreach_copy_([s.weight for s in shares], [s.model_rows for s in shares])
+        if not self.in_place:
+            shares = self.shares
+            torch._foreach_copy_([s.weight for s in shares], [s.model_rows for s in shares])
 
     def pack_gradients(self, grads: Sequence[Tensor], buffer: Tensor) -> None:
         """Divides by the number of ranks on the way, as DDP does, so that fp16 cannot overflow."""
@@ -97,4 +107,4 @@ class Parcel:
                     whole.copy_(packed)
 
     def _columns(self, buffer: Tensor) -> Sequence[Tensor]:
-        return buffer.view(self.ranks, self.weights.numel()).split_with_sizes(self._rooms, dim=1)
+        return buffer.view(self.ranks, self.width).split_with_sizes(self._rooms, dim=1)
