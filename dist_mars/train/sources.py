@@ -10,6 +10,7 @@ from dist_mars.train.errors import TrainError
 
 # Tests hold files in broken encodings on purpose, and the rest is generated or not the library's.
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+RUN_FILES = {"config.yaml", "metrics.jsonl", "loss.png", "checkpoints", "tensorboard"}
 
 
 def find_files(key: str, pattern: str) -> list[Path]:
@@ -20,6 +21,8 @@ def find_files(key: str, pattern: str) -> list[Path]:
     files = set()
     for match in map(Path, matches):
         for path in _visible_files(match) if match.is_dir() else [match]:
+            if _written_by_a_run(path):
+                continue
             if not path.is_file():
                 raise TrainError(f"{key}: {path} is not a regular file")
             files.add(Path(os.path.abspath(path)))
@@ -43,8 +46,20 @@ def stdlib_files(val_fraction: float) -> tuple[list[Path], list[Path]]:
 
 
 def _visible_files(root: Path) -> list[Path]:
-    files = []
-    for folder, folders, names in os.walk(root):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    files, seen = [], set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # links can form a loop
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [Path(folder, name) for name in names if not name.startswith(".")]
     return files
+
+
+def _written_by_a_run(path: Path) -> bool:
+    """A run folder among the data must not change the data. It is known by its lock file."""
+    return any(
+        part.name.removesuffix(".partial") in RUN_FILES and part.with_name(".lock").exists()
+        for part in (path, *path.parents)
+    )

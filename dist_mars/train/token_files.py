@@ -28,7 +28,7 @@ class TokenFile:
         offset = self.offset + start * self.dtype.itemsize
         try:
             return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)))
-        except (OSError, ValueError) as error:
+        except (FileNotFoundError, ValueError) as error:
             raise TrainError(f"{self.path}: changed or vanished while in use ({error})") from None
 
     def bounds(self) -> tuple[int, int]:
@@ -125,10 +125,11 @@ def _open_bare(path: Path, head: bytes, size: int) -> TokenFile:
         counts_the_rest = count > 0 and size - len(head) in (2 * count, 4 * count)
         if not any(head[16:]) and (counts_the_rest or 20_000_000 < magic < 21_000_000):
             raise TrainError(f"{path}: unknown header: it starts with {magic}, not {LLMC_MAGIC}")
-        halves = np.frombuffer(head, "<u2")
-        if halves[0::2].any() and not halves[1::2].any():
+        # The high half of a 32-bit token is below 16 in any vocabulary of up to a million.
+        low, high = np.frombuffer(head, "<u2").reshape(-1, 2).max(axis=0)
+        if (low > 0 and high == 0) or (low > 255 and high < 16):
             raise TrainError(
-                f"{path}: every second uint16 is 0, so its tokens look wider than 16 bits; "
-                "save them as .npy"
+                f"{path}: every second uint16 is 0 or nearly, so its tokens look wider than "
+                "16 bits; save them as .npy"
             )
     return TokenFile(path, np.dtype("<u2"), 0, (size + 1) // 2)

@@ -10,7 +10,7 @@ from trainer_runs import TEXT, save_llmc
 from dist_mars.train import corpus, text
 from dist_mars.train.errors import TrainError
 from dist_mars.train.schema import DataConfig, ModelConfig
-from dist_mars.train.sources import stdlib_files
+from dist_mars.train.sources import find_files, stdlib_files
 from dist_mars.train.token_files import TokenStream, open_token_file
 
 TOKENS = np.frombuffer(TEXT.encode(), np.uint8).astype(np.int64)
@@ -111,6 +111,7 @@ def test_a_file_with_a_header_is_refused_wherever_it_was_cut(scratch, name, wher
         ("a.bin", lambda p: save_llmc(p, TOKENS, magic=20240801), "unknown header"),
         ("a.bin", lambda p: save_llmc(p, TOKENS, magic=7), "unknown header"),
         ("a.bin", lambda p: TOKENS.astype("<u4").tofile(p), "wider than 16 bits"),
+        ("a.bin", lambda p: np.array([128_000, *TOKENS], "<u4").tofile(p), "wider than 16 bits"),
         ("a.bin", lambda p: save_llmc(p, [*TOKENS, 256]), "token 256 .* vocabulary of 256"),
         ("a.npy", lambda p: np.save(p, [*TOKENS, -1]), "token -1"),
         ("a.npy", lambda p: np.save(p, TOKENS / 2), "integers"),
@@ -122,6 +123,21 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, write, cause):
     with pytest.raises(TrainError, match=cause) as caught:
         load(tmp_path, name)
     assert str(tmp_path / name) in str(caught.value)
+
+
+def test_a_small_vocabulary_is_not_taken_for_32_bit_tokens(tmp_path):
+    (TOKENS % 4).astype("<u2").tofile(tmp_path / "dna.bin")
+    assert open_token_file(tmp_path / "dna.bin").count == len(TOKENS)
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("top", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").touch()
+    (tmp_path / "top/more").symlink_to("../elsewhere")
+    (tmp_path / "elsewhere/loop").symlink_to("../top")
+    found = find_files("data.path", str(tmp_path / "top"))
+    assert found == [tmp_path / "top/a.txt", tmp_path / "top/more/a.txt"]
 
 
 def test_text_and_tokens_do_not_mix(tmp_path):
