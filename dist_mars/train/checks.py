@@ -53,7 +53,7 @@ def check_config(cfg: Config) -> None:
     if cfg.device == "cuda" and not torch.cuda.is_available():
         raise TrainError("device=cuda, but torch sees no GPU")
     if cfg.log.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise TrainError("log.tensorboard needs: pip install 'dist-mars[tensorboard]'")
+        raise TrainError("log.tensorboard needs: pip install tensorboard")
     try:
         io.TextIOWrapper(io.BytesIO(), cfg.data.encoding or "utf-8")
     except LookupError:
@@ -72,6 +72,7 @@ def _check_values(cfg: Config) -> None:
     require(POSITIVE, lambda value: 0 < value < math.inf, "above 0")
     require(NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more")
     require(BELOW_ONE, lambda value: value < 1, "below 1")
+    require("seed", lambda value: value < 2**64, "below 2**64")
     require("optimizer.betas optimizer.betas_1d", lambda value: len(value) == 2, "two numbers")
     for key, choices in CHOICES.items():
         require(key, choices.__contains__, f"one of {', '.join(choices)}")

@@ -19,9 +19,22 @@ class PretrainedLM(nn.Module):
         limit = getattr(self.lm.config, "max_position_embeddings", None)
         if limit is not None and 0 < limit < cfg.seq_len:
             raise TrainError(f"model.seq_len={cfg.seq_len}, but {cfg.name} takes at most {limit}")
+        if self._sees_ahead():
+            raise TrainError(
+                f"model.name={cfg.name} is not causal: it sees the tokens that it has to predict"
+            )
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.lm(input_ids=tokens, use_cache=False).logits
+
+    @torch.no_grad()
+    def _sees_ahead(self) -> bool:
+        """transformers also loads encoders such as BERT, and leaves their attention two-way."""
+        self.eval()
+        token = self.vocab_size // 2  # special tokens are at the ends
+        one, other = (self(torch.tensor([[token, token - n]]))[0, 0] for n in (1, 2))
+        # A mixture of experts rounds differently when a later token goes to another expert.
+        return bool((one - other).abs().max() > 1e-4 * one.abs().max())
 
 
 def load_tokenizer(name: str) -> Any:
@@ -36,12 +49,13 @@ def _load(loader: str, key: str, name: str, **options: Any) -> Any:
     try:
         import transformers
     except ImportError:
-        raise TrainError(f"{key}={name} needs: pip install 'dist-mars[hf]'") from None
+        raise TrainError(f"{key}={name} needs: pip install transformers") from None
     transformers.logging.disable_progress_bar()
     try:
         # Without an explicit False, transformers asks at a prompt that no rank can answer.
         return getattr(transformers, loader).from_pretrained(
             name, trust_remote_code=False, **options
         )
-    except (OSError, ValueError) as error:
-        raise TrainError(f"cannot load {key}={name}: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # each format of weights has error types of its own
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise TrainError(f"cannot load {key}={name}: {cause}") from None

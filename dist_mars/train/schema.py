@@ -22,6 +22,7 @@ class GPTConfig(ModelConfig):
 @dataclass
 class HFConfig(ModelConfig):
     name: str
+    find_unused_parameters: bool
 
 
 @dataclass

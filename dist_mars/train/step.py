@@ -1,6 +1,7 @@
 """One training step, and one pass over the validation set."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,29 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dist_mars.train.batches import MicroBatch
+from dist_mars.train.errors import TrainError
 from dist_mars.train.optimizers import learning_rate
 from dist_mars.train.schema import Config
 from dist_mars.train.strategy import Strategy
 from dist_mars.train.world import World
 
+# What DDP and ShardedMars say after a backward that left out some parameters.
+UNFINISHED_REDUCTION = ("Expected to have finished reduction", "did not pass through DDP's hook")
 
+
+@contextmanager
+def _explaining_unused_parameters() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in UNFINISHED_REDUCTION):
+            raise
+        raise TrainError(
+            "some parameters got no gradient; add model.find_unused_parameters=true"
+        ) from None
+
+
+@_explaining_unused_parameters()
 def train_step(
     strategy: Strategy, batch: list[MicroBatch], cfg: Config, world: World, step: int
 ) -> tuple[Tensor, bool]:

@@ -28,7 +28,11 @@ class Strategy:
         if self.name == "fsdp2":
             self.wrapped = _shard_model(model, world, reduce_dtype)
         else:
-            self.wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+            self.wrapped = DistributedDataParallel(
+                model,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=getattr(cfg.model, "find_unused_parameters", False),
+            )
         self.optimizers = [self._build(plan) for plan in plan_optimizers(cfg.optimizer, model)]
         # MARS clips and skips inside its step, unless ZeRO shows it only some of the tensors.
         first = self.optimizers[0]

@@ -36,6 +36,7 @@ def run_cli(capsys, *words):
         ("steps=1,2", "steps"),
         ("steps", "KEY=VALUE"),
         ("seed=-1", "seed=-1"),
+        (f"seed={10**23}", "must be below 2**64"),
         ("optimizer.lr=nan", "optimizer.lr=nan"),
         ("optimizer.betas=[0.9,1.5]", "1.5"),
         ("optimizer.betas=[0.9", "optimizer.betas"),
@@ -75,7 +76,7 @@ def test_auto_picks_a_strategy_that_can_do_the_job(overrides, strategy):
     assert load_config(overrides).strategy.name == strategy
 
 
-def test_the_recipe_is_the_papers():
+def test_the_recipe_has_the_papers_optimizer_settings():
     cfg = load_config(["recipe=gpt2_small", "data.path=train.bin"])
     o = cfg.optimizer
     assert (o.lr, o.betas, o.gamma, o.weight_decay) == (6e-3, [0.95, 0.99], 0.025, 0.01)
