@@ -9,6 +9,8 @@ set -euo pipefail
 
 # A store shared between attempts would hand restarted ranks the addresses of dead ones.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# Seconds that the ranks get to save after a signal. torchrun's own default is 30.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 exec "${PYTHON:-python}" -m torch.distributed.run \
   --nnodes="$NNODES" \

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from dist_mars.train.config import load_config
-from dist_mars.train.errors import EXIT_REFUSED, EXIT_STOPPED, TrainError
+from dist_mars.train.errors import EXIT_STOPPED, Console, TrainError, exit_status
 from dist_mars.train.launch import launch
 from dist_mars.train.loop import train
 from dist_mars.train.world import join_world
@@ -21,6 +21,7 @@ def main(overrides: list[str]) -> int:
     if "WORLD_SIZE" not in os.environ:
         return launch(overrides)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the first step there is nothing to save
+    sys.stdout, sys.stderr = Console(sys.stdout), Console(sys.stderr)
     try:
         cfg = load_config(overrides)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -29,7 +30,7 @@ def main(overrides: list[str]) -> int:
         cfg.nproc = ranks
         progress = train(cfg, join_world(cfg))
     except (TrainError, OSError) as error:
-        _fail(f"error: {error}", EXIT_REFUSED)
+        _fail(f"error: {error}", exit_status(error))
     except BaseException:  # torch's CheckpointException is no Exception
         _fail(traceback.format_exc(), 1)
     dist.destroy_process_group()

@@ -76,8 +76,10 @@ class Checkpoints:
             self._remove_partial()
         self._world.gather(None, self._world.background)  # nobody writes before that is done
         folder = self._root / f"{folder_name(progress.step)}.partial"
+        # To copy ahead, the writer's thread would open a CUDA context on GPU 0, on every rank.
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         writing = dcp.async_save(
-            named_state(self._strategy), checkpoint_id=folder, process_group=self._world.background
+            named_state(self._strategy), storage_writer=writer, process_group=self._world.background
         )
         self._pending = self._thread.submit(self._finish, writing, folder, replace(progress))
 
@@ -142,7 +144,7 @@ class Checkpoints:
                     raise Damaged(f"{name} is missing")
                 if checksum(folder / name) != manifest.checksums[name]:
                     raise Damaged(f"{name} fails its checksum")
-        except Damaged as error:
+        except (Damaged, OSError) as error:
             damage = str(error)
         if damage := next(filter(None, self._world.gather(damage)), None):
             raise Damaged(damage)

@@ -20,7 +20,7 @@ from dist_mars.train.gpt import GPT
 from dist_mars.train.huggingface import PretrainedLM
 from dist_mars.train.locks import locked
 from dist_mars.train.manifest import Progress
-from dist_mars.train.metrics import Metrics, plot_loss, replace_file
+from dist_mars.train.metrics import Metrics, Row, plot_loss, replace_file
 from dist_mars.train.optimizers import learning_rate
 from dist_mars.train.schema import Config, GPTConfig, HFConfig
 from dist_mars.train.step import train_step, validate
@@ -57,22 +57,25 @@ def train(cfg: Config, world: World) -> Progress:
                 print(chosen, flush=True)
             replace_file(run_dir / "config.yaml", to_yaml(cfg))
             metrics = stack.enter_context(closing(Metrics(cfg, run_dir, progress.step)))
+        failure: TrainError | None = None
         try:
             _run_steps(cfg, world, strategy, corpus, checkpoints, metrics, progress, stop_requested)
-        except Diverged:
-            checkpoints.wait()
-            raise
-        failure = checkpoints.wait()
+        except Diverged as diverged:
+            failure = diverged
+        if unsaved := checkpoints.wait():
+            failure = failure or TrainError(unsaved)
         if metrics is not None:
             metrics.close()
             plot_loss(run_dir)
         # torchrun ends all ranks as soon as one leaves with an error, so leave together.
         world.gather(None)
     if failure:
-        raise TrainError(failure)
+        raise failure
     if world.rank == 0 and cfg.log.progress:
         if progress.step == cfg.steps:
             print(f"finished {cfg.steps} steps; the results are in {run_dir}")
+        elif cfg.checkpoint.keep == 0:
+            print(f"stopped after step {progress.step}; nothing was saved, as checkpoint.keep=0")
         else:
             print(f"stopped after step {progress.step}; to go on, add run_dir={run_dir}")
     return progress
@@ -108,7 +111,8 @@ def _run_steps(
             "tokens_per_second": round(cfg.batch_size * cfg.model.seq_len / seconds),
             "skipped_steps": progress.skipped_steps,
         }
-        if step == cfg.steps or _due(step, cfg.eval.every):
+        # After a signal, the time that is left goes to the save.
+        if step == cfg.steps or (_due(step, cfg.eval.every) and not stop):
             batches = val_batches(corpus.val, cfg, world)
             row["val_loss"] = validate(strategy.model, batches, cfg, world)
         if metrics is not None:
@@ -120,9 +124,14 @@ def _run_steps(
             if failure := checkpoints.failure_so_far():
                 warn(f"{failure}; earlier checkpoints are kept")
 
-        _check_not_diverged(cfg, progress, loss)
-        # During a run of skips the weights may be past saving: keep the checkpoints before it.
-        if last or (saving and not (progress.skipped_in_a_row > 1 or not math.isfinite(loss))):
+        trouble = _trouble(cfg, progress, row)
+        patient = cfg.optimizer.skip_nonfinite and not last
+        if trouble and (not patient or progress.skipped_in_a_row >= cfg.max_skipped_in_a_row):
+            raise Diverged(
+                f"stopped at step {step}, which is not saved: {trouble}. The run has probably "
+                "diverged; try a lower optimizer.lr or a longer warm-up, in a new run_dir"
+            )
+        if saving and not trouble:
             checkpoints.save(progress)
         if last:
             return
@@ -132,15 +141,17 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _check_not_diverged(cfg: Config, progress: Progress, loss: float) -> None:
-    if progress.skipped_in_a_row >= cfg.max_skipped_in_a_row:
-        raise Diverged(
-            f"stopped at step {progress.step}: the gradient held inf or NaN for "
-            f"{progress.skipped_in_a_row} steps in a row (max_skipped_in_a_row). "
-            "The run has probably diverged; try a lower optimizer.lr or a longer warm-up"
+def _trouble(cfg: Config, progress: Progress, row: Row) -> str | None:
+    """Why the weights may be past saving, so that a save could evict the last good checkpoint."""
+    if progress.skipped_in_a_row >= min(2, cfg.max_skipped_in_a_row):
+        return (
+            f"the gradient held inf or NaN for {progress.skipped_in_a_row} steps in a row "
+            f"(max_skipped_in_a_row={cfg.max_skipped_in_a_row})"
         )
-    if not cfg.optimizer.skip_nonfinite and not math.isfinite(loss):
-        raise Diverged(f"stopped at step {progress.step}: the loss is {loss}")
+    for key in ("loss", "val_loss"):
+        if not math.isfinite(row.get(key, 0)):
+            return f"{key} is {row[key]}"
+    return None
 
 
 def _build_model(cfg: Config) -> tuple[nn.Module, int]:

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 MAY_CHANGE = re.compile(
     r"nproc|device|run_dir|steps|micro_batch_size|autocast|max_skipped_in_a_row|timeout_seconds"
     r"|(eval|checkpoint|log|strategy|data)\..*"
-    r"|optimizer\.(foreach|fused|skip_nonfinite|state_dtype)"
+    r"|model\.find_unused_parameters|optimizer\.(foreach|fused|skip_nonfinite|state_dtype)"
 )
 
 
@@ -41,20 +41,26 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        fields["checksum"] = _own_checksum(fields)
         replace_file(folder / "manifest.json", json.dumps(fields, indent=1))
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
         try:
             fields = json.loads((folder / "manifest.json").read_bytes())
+            # Checked first, since the changed byte may be the version.
+            if "checksum" in fields and fields["checksum"] != _own_checksum(fields):
+                raise Damaged("manifest.json fails its checksum")
             if fields["format_version"] > FORMAT_VERSION:
                 raise TrainError(
                     f"{folder} has format version {fields['format_version']}, and this release "
                     f"reads up to {FORMAT_VERSION}; upgrade dist-mars"
                 )
+            if "checksum" not in fields:
+                raise Damaged("manifest.json has no checksum")
             progress = Progress(**fields["progress"])
             manifest = Manifest(progress, fields["config"], fields["data"], fields["checksums"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"manifest.json cannot be read ({error})") from None
         if folder.name != folder_name(progress.step):
             raise Damaged(f"manifest.json is that of step {progress.step}")
@@ -83,6 +89,11 @@ def complete_checkpoints(root: Path) -> list[Path]:
     """Newest first."""
     folders = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(folders, key=lambda path: -int(path.name[len("step-") :]))
+
+
+def _own_checksum(fields: dict[str, Any]) -> int:
+    others = {key: value for key, value in fields.items() if key != "checksum"}
+    return zlib.crc32(json.dumps(others, sort_keys=True).encode())
 
 
 def checksum(path: Path) -> int:

@@ -4,6 +4,8 @@ import json
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +47,17 @@ class Metrics:
         self._path = run_dir / "metrics.jsonl"
         self._failing = False
         # The steps after the checkpoint are about to be run, and logged, again.
-        kept = [row for row in read_metrics(run_dir) if row["step"] <= start]
+        rows = read_metrics(run_dir)
+        kept = [row for row in rows if row["step"] <= start]
+        if rows and not start:
+            warn(f"{run_dir} has no checkpoint; starting again, and replacing its metrics.jsonl")
         replace_file(self._path, "".join(json.dumps(row) + "\n" for row in kept))
         self._board = None
         if cfg.log.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=start + 1)
+            with self._board_may_fail():
+                self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=start + 1)
         self._shown: dict[str, str] = {}
         self._bar = tqdm(
             total=cfg.steps,
@@ -82,13 +88,23 @@ class Metrics:
                 warn(f"cannot write {self._path}: {error}; training goes on")
             self._failing = True
         if self._board is not None:
-            for key in row.keys() - {"step"}:
-                self._board.add_scalar(key, row[key], row["step"])
+            with self._board_may_fail():
+                for key in row.keys() - {"step"}:
+                    self._board.add_scalar(key, row[key], row["step"])
 
     def close(self) -> None:
         self._bar.close()
         if self._board is not None:
-            self._board.close()
+            with self._board_may_fail():
+                self._board.close()
+
+    @contextmanager
+    def _board_may_fail(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._board = None
+            warn(f"cannot write {self._run_dir / 'tensorboard'}: {error}; going on without it")
 
 
 def plot_loss(run_dir: Path) -> None:

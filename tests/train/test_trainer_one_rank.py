@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from trainer_runs import TEXT, column, save_llmc, tiny, train_here
 
 from dist_mars.bench.soak import first_difference, read_checkpoint
 from dist_mars.train import loop, step
-from dist_mars.train.errors import Diverged, TrainError
+from dist_mars.train.errors import Diverged, TrainError, exit_status
 from dist_mars.train.locks import locked
 
 
@@ -82,12 +83,26 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+def make_unreadable(path):
+    path.unlink()
+    path.mkdir()
+
+
+def edit_manifest(folder, old, new):
+    path = folder / "manifest.json"
+    path.write_text(path.read_text().replace(old, new))
+
+
 @pytest.mark.parametrize(
     "damage",
     [
         lambda folder: flip_a_bit(folder / "__0_0.distcp"),
         lambda folder: (folder / ".metadata").unlink(),
         lambda folder: os.truncate(folder / "manifest.json", 50),
+        lambda folder: make_unreadable(folder / "__0_0.distcp"),
+        lambda folder: edit_manifest(folder, '"skipped_steps": 0', '"skipped_steps": 1'),
+        lambda folder: edit_manifest(folder, '"format_version": 1', '"format_version": 3'),
+        lambda folder: edit_manifest(folder, '"checksum"', '"checksul"'),
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, damage):
@@ -155,7 +170,7 @@ def test_skips_are_logged_and_a_run_of_them_stops(tmp_path, monkeypatch, capsys,
             batch[0].share = float("inf")
 
     before_step(monkeypatch, poison)
-    with pytest.raises(Diverged, match=r"step 7: .* 3 steps in a row"):
+    with pytest.raises(Diverged, match=r"step 7, .* 3 steps in a row"):
         train_here(
             tiny(tmp_path, "run", f"optimizer={optimizer}", "steps=20", "max_skipped_in_a_row=3")
         )
@@ -163,6 +178,66 @@ def test_skips_are_logged_and_a_run_of_them_stops(tmp_path, monkeypatch, capsys,
     assert "step 2: skipped" in capsys.readouterr().err
     assert saved(tmp_path / "run") == ["step-00000003"]
     assert all(w.isfinite().all() for w in read_checkpoint(tmp_path / "run")["model"].values())
+
+
+@pytest.mark.parametrize(("steps", "first_bad"), [(5, 4), (5, 5), (20, 4)])
+def test_ending_on_nan_fails_and_keeps_the_good_checkpoint(tmp_path, monkeypatch, steps, first_bad):
+    def poison(number, batch):
+        if number >= first_bad:
+            batch[0].share = float("nan")
+        if number == 5 < steps:
+            signal.raise_signal(signal.SIGTERM)
+
+    plotted = []
+    monkeypatch.setattr(loop, "plot_loss", plotted.append)
+    before_step(monkeypatch, poison)
+    with pytest.raises(Diverged, match=r"step 5, which is not saved.* new run_dir"):
+        train_here(tiny(tmp_path, "run", f"steps={steps}", "checkpoint.keep=1"))
+    assert saved(tmp_path / "run") == ["step-00000003"]
+    assert plotted == [tmp_path / "run"]
+
+
+def test_a_stop_does_not_validate_and_says_when_it_saves_nothing(tmp_path, monkeypatch, capsys):
+    before_step(monkeypatch, lambda number, _: number == 3 and signal.raise_signal(signal.SIGTERM))
+    overrides = tiny(tmp_path, "run", "checkpoint.keep=0", "log.progress=true")
+    assert train_here(overrides).step == 3
+    assert column(tmp_path / "run", "val_loss") == []
+    out, err = capsys.readouterr()
+    assert "nothing was saved" in out and "to go on" not in out and "replacing" not in err
+    train_here(overrides)
+    assert "replacing its metrics.jsonl" in capsys.readouterr().err
+
+
+def test_only_a_fault_that_may_pass_is_a_crash():
+    errors = [OSError(errno.ESTALE, ""), OSError(errno.EACCES, ""), TrainError()]
+    assert [exit_status(error) for error in errors] == [1, 2, 2]
+
+
+def test_a_run_folder_among_the_data_resumes(tmp_path):
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books/a.txt").write_text(TEXT, "utf-8")
+    for steps in (1, 2):
+        train_here(tiny(tmp_path, "books/runs/a", f"data.path={tmp_path}/books", f"steps={steps}"))
+    assert saved(tmp_path / "books/runs/a") == ["step-00000001", "step-00000002"]
+
+
+def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
+    # The fixture is step 3 of this run on two ranks. Never write it again with a later release.
+    fixture = Path(__file__).with_name("checkpoint_format_1.zip")
+    shutil.unpack_archive(fixture, tmp_path / "run/checkpoints")
+    train_here(tiny(tmp_path, "run", "model.width=4"))
+    assert column(tmp_path / "run", "step") == [4, 5, 6]
+    assert column(tmp_path / "run") == pytest.approx([5.526327, 5.500836, 5.490583], rel=2e-6)
+
+
+@pytest.mark.parametrize("method", ["__init__", "add_scalar", "close"])
+def test_tensorboard_on_a_full_disk_is_dropped(tmp_path, monkeypatch, capsys, method):
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(f"torch.utils.tensorboard.SummaryWriter.{method}", full)
+    assert train_here(tiny(tmp_path, "run", "steps=2", "log.tensorboard=true")).step == 2
+    assert capsys.readouterr().err.count("going on without it") == 1
 
 
 def test_sparse_rows_and_tensorboard(tmp_path):
@@ -188,16 +263,12 @@ def test_a_hugging_face_model_and_tokenizer(tmp_path):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
     model.save_pretrained(tmp_path / "model")
 
-    def overrides(*more):
-        own = [word for word in tiny(tmp_path, "run") if not word.startswith("model.")]
-        return [*own, "model=hf", f"model.name={tmp_path}/model", "model.seq_len=16", *more]
-
     with pytest.raises(TrainError, match=r"model\.tokenizer"):
-        train_here(overrides())
+        train_here(hf_overrides(tmp_path))
     with pytest.raises(TrainError, match="takes at most 16"):
-        train_here(overrides("model.seq_len=17"))
+        train_here(hf_overrides(tmp_path, "model.seq_len=17"))
     tokenizer.save_pretrained(tmp_path / "model")
-    train_here(overrides())
+    train_here(hf_overrides(tmp_path))
     first, last = column(tmp_path / "run", "val_loss")
     assert last < first
     (cached,) = tmp_path.glob("cache/*.tokens")
@@ -206,6 +277,39 @@ def test_a_hugging_face_model_and_tokenizer(tmp_path):
     tuned = {name.removeprefix("lm."): weight for name, weight in weights.items()}
     assert not torch.equal(tuned["lm_head.weight"], model.lm_head.weight)
     model.load_state_dict(tuned)
+
+
+def hf_overrides(tmp_path, *more):
+    own = [word for word in tiny(tmp_path, "run") if not word.startswith("model.")]
+    return [*own, "model=hf", f"model.name={tmp_path}/model", "model.seq_len=16", *more]
+
+
+def test_an_encoder_and_truncated_weights_are_refused(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=256, num_hidden_layers=1, **sizes)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "model")
+    with pytest.raises(TrainError, match="is not causal"):
+        train_here(hf_overrides(tmp_path))
+    os.truncate(tmp_path / "model/model.safetensors", 3000)
+    with pytest.raises(TrainError, match=r"cannot load model\.name"):
+        train_here(hf_overrides(tmp_path))
+
+
+@pytest.mark.parametrize("strategy", ["sharded_backward", "sharded_reduce", "ddp"])
+def test_a_model_with_unused_parameters(tmp_path, strategy):
+    import transformers
+
+    sizes = {"vocab_size": 256, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, add_cross_attention=True)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    overrides = hf_overrides(tmp_path, "model.tokenizer=bytes", f"strategy={strategy}")
+    with pytest.raises(TrainError, match=r"add model\.find_unused_parameters=true"):
+        train_here(overrides)
+    train_here([*overrides, "model.find_unused_parameters=true"])
+    first, last = column(tmp_path / "run", "val_loss")
+    assert last < first
 
 
 def test_state_dtype_may_change_on_resuming(tmp_path):

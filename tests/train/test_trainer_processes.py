@@ -1,6 +1,8 @@
 """The real commands, on real processes that talk over loopback."""
 
+import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from trainer_runs import (
 )
 
 from dist_mars.bench.soak import first_difference
+from dist_mars.train import launch
 from dist_mars.train.manifest import complete_checkpoints
 
 DIST_MARS = Path(sys.executable).with_name("dist-mars")
@@ -46,6 +49,28 @@ def test_one_node_trains_on_loopback_and_saves_on_sigterm(tmp_path):
     for expected in ("gloo on cpu", "stepped inside DDP's comm hook", "fused-cpu", "MiB unsharded"):
         assert output.count(expected) == 1
     assert "Traceback" not in output and "Warning" not in output
+
+
+def test_a_rank_whose_console_is_gone_still_saves(tmp_path):
+    overrides = tiny(tmp_path, "run", "steps=100000", "checkpoint.every=0", "log.progress=true")
+    one_rank = {"WORLD_SIZE": "1", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+    store = launch._loopback_store()
+    one_rank |= {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    job = subprocess.Popen(
+        [sys.executable, "-m", "dist_mars.train", *overrides],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, "OMP_NUM_THREADS": "1", **one_rank},
+    )
+    try:
+        wait_until(lambda: last_step(tmp_path / "run") > 1, job)
+        job.stdout.close()  # as when Ctrl-C ends `tee`
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == 143
+    finally:
+        job.kill()
+    (saved,) = complete_checkpoints(tmp_path / "run/checkpoints")
+    assert saved.name == f"step-{last_step(tmp_path / 'run'):08d}"
 
 
 def test_a_bad_file_is_one_message_and_is_not_retried(tmp_path):

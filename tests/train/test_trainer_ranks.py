@@ -68,7 +68,8 @@ def poisoned_runs(runs, mismatched):
     def train_step(strategy, batch, cfg, world, number):
         if number == 2 and world.rank == 1:
             batch[0].share = float("inf")
-        return step.train_step(strategy, batch, cfg, world, number)
+        loss, skipped = step.train_step(strategy, batch, cfg, world, number)
+        return loss.nan_to_num(posinf=0), skipped  # a last step is saved only with a finite loss
 
     loop.train_step = train_step
     train_all(runs)
