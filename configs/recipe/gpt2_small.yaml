@@ -1,5 +1,6 @@
 # @package _global_
-# GPT-2 small as the MARS paper trains it. Needs data.path.
+# GPT-2 small with the MARS paper's optimizer settings and schedule. Needs data.path.
+# docs/trainer.md lists how the authors' model differs.
 defaults:
   - override /model: gpt2_small
   - override /data: files
