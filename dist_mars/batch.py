@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dist_mars.kernels import select
 from dist_mars.kernels.base import AGREE, Slot
-from dist_mars.kernels.upload import upload
+from dist_mars.kernels.upload import refuse_set_up_under_capture, upload
 from dist_mars.rule import Rule
 from dist_mars.share import same_layout
 from dist_mars.state import as_real
@@ -21,9 +21,10 @@ class Batch:
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
         self.device = slots[0].weight.device
+        refuse_set_up_under_capture(self.device)
         self.grads: Sequence[Tensor | None] = ()
         self._weights = [slot.weight for slot in slots]
-        self._forms = [_form(weight) for weight in self._weights]
+        self._forms = [_form(weight.detach()) for weight in self._weights]
         alike: dict[tuple, list[int]] = {}
         for i, slot in enumerate(slots):
             kernel = select.choose(slot.weight, slot.foreach, slot.fused)

@@ -59,6 +59,11 @@ def dtensor_around(part: Tensor, mesh: Any, placements: Any, like: Tensor) -> Te
     return DTensor(part, wrapped._spec, requires_grad=False)  # type: ignore
 
 
+def is_implicit_zero(tensor: Tensor) -> bool:
+    """Autograd gives some gradients, such as that of sgn, as zeros that have no memory."""
+    return tensor._is_zerotensor()
+
+
 def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
@@ -107,8 +112,8 @@ def _caller(module: str) -> FrameType | None:
 
 
 def given_part_of_model() -> bool:
-    """Whether ZeroRedundancyOptimizer or DistributedOptimizer is building this optimizer."""
-    wrappers = ("zero_redundancy_optimizer", "optimizer")
+    """Whether a wrapper that splits the parameters is building this optimizer."""
+    wrappers = ("zero_redundancy_optimizer", "optimizer", "apply_optimizer_in_backward")
     return any(_caller(f"torch.distributed.optim.{name}") for name in wrappers)
 
 
@@ -136,12 +141,21 @@ def after_ddp_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
-def live_ddp_modules() -> list[DistributedDataParallel]:
-    classes: list[type] = [DistributedDataParallel]
+def _live_instances(base: type) -> list[Any]:
+    """An optimizer is given parameters, never their modules. This takes a tenth of a second."""
+    classes = [base]
     for cls in classes:
         classes.extend(cls.__subclasses__())
-    found = [item for item in gc.get_referrers(*classes) if type(item) in classes]
-    return [ddp for ddp in found if "reducer" in vars(ddp)]
+    return [item for item in gc.get_referrers(*classes) if type(item) in classes]
+
+
+def live_ddp_modules() -> list[DistributedDataParallel]:
+    return [ddp for ddp in _live_instances(DistributedDataParallel) if "reducer" in vars(ddp)]
+
+
+def live_fsdp2_modules() -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return _live_instances(fsdp.FSDPModule) if fsdp else []
 
 
 def ddp_parameters(ddp: DistributedDataParallel) -> list[Tensor]:

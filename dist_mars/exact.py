@@ -1,8 +1,9 @@
 """The paper's exact form: last_grad is this batch's gradient at the previous weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,14 +11,22 @@ from dist_mars.batch import Batch
 from dist_mars.functional import _FunctionalMars
 from dist_mars.kernels.base import SCALE, USED
 from dist_mars.kernels.precision import compute_dtype
-from dist_mars.mesh.share import local
 from dist_mars.plan import Plan
+from dist_mars.share import local
 from dist_mars.step import Step
 
 
 @contextmanager
-def at_previous_weights(plan: Plan, publish: Callable[[], None]) -> Iterator[None]:
+def at_previous_weights(
+    plan: Plan, publish: Callable[[], None], fsdp_modules: Iterable[Any]
+) -> Iterator[None]:
     """Afterwards the weights and torch's random state are as before, whatever was raised."""
+
+    def forget_copies() -> None:
+        torch.clear_autocast_cache()
+        for module in fsdp_modules:  # a forward without backward leaves the root gathered
+            module.reshard()
+
     params = [share.param for share in plan.shares]
     # Whole copies, so that putting them back needs no other rank.
     present = [local(param).clone() for param in params]
@@ -27,11 +36,13 @@ def at_previous_weights(plan: Plan, publish: Callable[[], None]) -> Iterator[Non
             stepped = slot.state["step"] > 0
             slot.weight.copy_(torch.where(stepped, slot.state["prev_param"], slot.weight))
         publish()
+        forget_copies()
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
         for param, weight in zip(params, present):
             local(param).copy_(weight)
+        forget_copies()
 
 
 def with_last_grads(engine: _FunctionalMars, step: Step) -> Batch:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from dist_mars import compat
 from dist_mars.kernels.base import AGREE, GG, USED
 from dist_mars.kernels.select import is_dense
+from dist_mars.kernels.upload import capturing
 from dist_mars.options import Options, read_options, refuse_for_part_of_model
 from dist_mars.peers import ALONE
 from dist_mars.plan import Member, Plan, Settings
@@ -66,6 +67,7 @@ class _FunctionalMars:
         )  # fmt: skip
         if not torch.jit.is_scripting():
             options, params = read_options(options._asdict()), list(params)
+            self._captured: list[Any] = []
             self._plans: dict[Tensor | None, Plan] = {}
             self._part_of_model = compat.given_part_of_model()
             if self._part_of_model:
@@ -178,7 +180,7 @@ class _FunctionalMars:
     def run(self, step: Step) -> None:
         """A whole step, in as few passes as its options allow."""
         if step.is_local():
-            step.batch.bind(step.grads, step.rules, guarded=False)
+            self._bind(step)
             step.batch.measure_and_apply()
             step.batch.release()
         else:
@@ -187,9 +189,18 @@ class _FunctionalMars:
             self.count_skip([step])
 
     @torch.jit.unused
+    def _bind(self, step: Step) -> None:
+        if capturing(step.batch.device):
+            if any(getattr(rule.lr, "is_cpu", False) for rule in step.rules):
+                raise RuntimeError("a CUDA graph would freeze a tensor lr that is on the CPU")
+            # The graph holds the addresses of their tables for as long as it is replayed.
+            self._captured += step.batch, step.peers
+        step.batch.bind(step.grads, step.rules, step.may_skip())
+
+    @torch.jit.unused
     def measure(self, step: Step) -> None:
         """Reads the gradients once, and starts to reduce the table of sums."""
-        step.batch.bind(step.grads, step.rules, step.may_skip())
+        self._bind(step)
         step.sums = step.batch.measure()
         if step.used is not None:
             step.sums[:, USED] = step.used
@@ -223,7 +234,7 @@ class _FunctionalMars:
 def _plain_share(param: Tensor) -> Share:
     if isinstance(param, DTensor):
         raise ValueError("_FunctionalMars takes plain tensors; give DTensor parameters to Mars")
-    return Share(param, param.detach())
+    return Share(param, param)
 
 
 def _as_torch_meant(grad: Tensor | None, param: Tensor) -> Tensor | None:

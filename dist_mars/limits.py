@@ -24,7 +24,7 @@ def apply_limits(
         skip = skip_nonfinite & nonfinite
     else:
         scale = scale * (max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-        skip = skip_nonfinite & nonfinite.any()
+        skip = skip_nonfinite.any() & nonfinite.any()
     if overflow is not None:
         skip = skip | nonfinite.any() | (overflow > 0)
     return torch.stack([gg, gl, ll, used * ~skip, scale, agree], dim=1), norm, skip.any()

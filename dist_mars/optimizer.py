@@ -1,5 +1,6 @@
 """Mars: the torch.optim.Optimizer. Groups, state dicts, loss scaling and DTensor parameters."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,6 +81,7 @@ class Mars(Optimizer):
         self._engine = _FunctionalMars([], _allow_empty_param_list=True)
         self._plan: Plan | None = None
         self._peers = ALONE
+        self._fsdp_modules: weakref.WeakSet | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_part_of_model": self._part_of_model}
@@ -181,7 +183,10 @@ class Mars(Optimizer):
         if not plan.slots:
             return self._evaluate(closure)
         self._fetch_weights()
-        with exact.at_previous_weights(plan, self._publish_weights):
+        if self._fsdp_modules is None:
+            spread = any(isinstance(share.param, DTensor) for share in plan.shares)
+            self._fsdp_modules = weakref.WeakSet(compat.live_fsdp2_modules() if spread else ())
+        with exact.at_previous_weights(plan, self._publish_weights, self._fsdp_modules):
             self.zero_grad()
             self._evaluate(closure)
         settings = self._settings(self.param_groups)
@@ -239,10 +244,9 @@ class Mars(Optimizer):
         return Settings(options, groups[0]["exact"])
 
     def _share_of(self, param: Tensor) -> Share:
-        differentiable = self.param_groups[0]["differentiable"]
         if not isinstance(param, DTensor):
-            return Share(param, param if differentiable else param.detach())
-        if differentiable:
+            return Share(param, param)
+        if self.param_groups[0]["differentiable"]:
             raise ValueError("differentiable=True needs plain parameters, not DTensors")
         return MeshShare.of(param)
 
@@ -266,17 +270,26 @@ class Mars(Optimizer):
         if plan and plan.fits(params, self.state, settings, wanted):
             return plan
         self._check_params(params)
-        self._plan = plan = None  # frees the old buffers before new ones are made
+        del plan
+        self._drop_plan()  # frees the old buffers before new ones are made
         groups = [i for i, group in enumerate(self.param_groups) for _ in group["params"]]
         chosen = [i for i, param in enumerate(params) if wanted(i) or self.state.get(param)]
         shares = self._shares_of([params[i] for i in chosen])
         members = [Member(i, groups[i], share) for i, share in zip(chosen, shares)]
         self._plan = Plan(params, members, self.state, settings)
+        self._plan.when_stale(self._on_stale)
         self._peers = peers_of(shares)
         return self._plan
 
+    def _on_stale(self, plan: Plan) -> None:
+        if plan is self._plan:
+            self._drop_plan()
+
+    def _drop_plan(self) -> None:
+        self._plan, self._peers = None, ALONE
+
     def _create_state(self) -> Plan:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             return self._plan_for(self._settings(self.param_groups), all_trainable=True)
 
     def state_dict(self) -> dict[str, Any]:
@@ -326,12 +339,15 @@ class Mars(Optimizer):
                 groups, stored, settings, self._share_of, self.state
             )
 
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             groups, state = together(
                 self._process_groups(), read, lambda new: loading.describe_state(*new), "the state"
             )
-        self.state, self._plan = defaultdict(dict, state), None
+        self._drop_plan()
+        self.state = defaultdict(dict, state)
         for live, group in zip(self.param_groups, groups):
+            if isinstance(live["lr"], Tensor) and not live["lr"].requires_grad:
+                group["lr"] = live["lr"].fill_(float(group["lr"]))  # a CUDA graph may read it
             live.update(group)
         for hook in after:
             hook(self)

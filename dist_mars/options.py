@@ -68,8 +68,8 @@ def refuse_for_part_of_model(group: Mapping[str, Any]) -> None:
     for name in ("max_grad_norm", "exact"):
         if group.get(name):
             raise ValueError(
-                f"{name} needs the whole model, but ZeroRedundancyOptimizer and "
-                "DistributedOptimizer give each optimizer a part of it. Use ShardedMars"
+                f"{name} needs the whole model, but torch's wrappers, such as "
+                "ZeroRedundancyOptimizer, give each optimizer a part of it. Use ShardedMars"
                 + (", or clip_grad_norm_ before step()." if name == "max_grad_norm" else ".")
             )
 

@@ -1,5 +1,6 @@
 """The slots of a list of parameters: built once, and checked against the live state each step."""
 
+import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from dist_mars.batch import Batch
 from dist_mars.kernels.base import Slot
+from dist_mars.kernels.upload import refuse_set_up_under_capture
 from dist_mars.options import Options
 from dist_mars.rule import Rule, orthogonalizes, rule_for
 from dist_mars.share import Share
@@ -59,16 +61,21 @@ class Plan:
     """Creates or conforms the state of `members`, and holds it in the form that kernels take."""
 
     def __init__(
-        self, params: Sequence[Tensor], members: Sequence[Member], state: State, settings: Settings
+        self,
+        params: Sequence[Tensor],
+        members: Sequence[Member],
+        state: State,
+        settings: Settings,
     ) -> None:
         self.positions = [member.position for member in members]
         self.shares = [member.share for member in members]
         self.slots: list[Slot] = []
         self._others = sorted(set(range(len(params))) - set(self.positions))
         self._structure = settings.structure()
-        self._buffers: list[Tensor] = []
+        _refuse_shared_memory(self.shares)
         for position, group, share in members:
             param, options = share.param, settings.groups[group]
+            refuse_set_up_under_capture(param.device)
             dtypes = settings.buffers(param, group)
             entry = state.setdefault(param, {})
             try:
@@ -78,10 +85,9 @@ class Plan:
             entry.clear()
             entry.update(conformed)
             local = {name: share.part_of(entry[name]) for name in dtypes} | {"step": entry["step"]}
-            self._buffers += local.values()
             self.slots.append(
                 Slot(
-                    weight=_alias(share.weight),
+                    weight=as_real(share.weight),
                     state={name: _alias(buffer) for name, buffer in local.items()},
                     rule=settings.rule_index(param, group),
                     shape=(*param.shape, 2) if param.is_complex() else tuple(param.shape),
@@ -90,9 +96,23 @@ class Plan:
                     fused=options.fused,
                 )
             )
-        # Holding on to everything keeps its ids from being given to something else.
-        self._held = list(params), [list(state[share.param].values()) for share in self.shares]
+        self._params = list(params)  # held, so that their ids are not given to others
+        values = [value for share in self.shares for value in state[share.param].values()]
+        self._on_stale: weakref.WeakMethod | None = None
+        me = weakref.proxy(self)  # a cycle would delay freeing the state
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        self._watched = [weakref.ref(tensor, lambda _: me._expire()) for tensor in tensors]
         self._fingerprint = self._take_fingerprint(params, state)
+
+    def when_stale(self, method: Callable[["Plan"], None]) -> None:
+        """Calls `method` once a tensor of the state has died, as in offloading, so that the owner
+        can let go of the plan and of the memory that it holds."""
+        self._on_stale = weakref.WeakMethod(method)
+
+    def _expire(self) -> None:
+        self._fingerprint = []
+        if self._on_stale and (method := self._on_stale()):
+            method(self)
 
     @cached_property
     def batch(self) -> Batch:
@@ -112,13 +132,25 @@ class Plan:
             and not any(map(wanted, self._others))
         )
 
-    def _take_fingerprint(self, params: Sequence[Tensor], state: State) -> list[list[int]]:
+    def _take_fingerprint(self, params: Sequence[Tensor], state: State) -> list[list]:
+        values = [value for entry in map(state.get, params) if entry for value in entry.values()]
         return [
             list(map(id, params)),
-            [share.address() for share in self.shares],
-            [id(value) for entry in map(state.get, params) if entry for value in entry.values()],
-            list(map(Tensor.data_ptr, self._buffers)),
+            [share.whereabouts() for share in self.shares],
+            list(map(id, values)),
+            [value.data_ptr() for value in values if type(value) is Tensor],
         ]
+
+
+def _refuse_shared_memory(shares: Sequence[Share]) -> None:
+    """Threads and ranks would overwrite each other's updates."""
+    starts = [share.whereabouts()[0] for share in shares if share.param.numel()]
+    starts = [start for start in starts if start]
+    if len(set(starts)) < len(starts):
+        raise ValueError(
+            "two parameters share their memory. To tie weights, assign the parameter itself "
+            "(b.weight = a.weight), not its .data."
+        )
 
 
 def _alias(tensor: Tensor) -> Tensor:

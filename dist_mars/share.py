@@ -24,6 +24,11 @@ NOT_A_SHARD = (
 )
 
 
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of `tensor`."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 class Share:
     """A whole, plain parameter. mesh/share.py has the kind that is spread over ranks."""
 
@@ -33,9 +38,10 @@ class Share:
         self.param = param
         self.weight = weight
 
-    def address(self) -> int:
-        """Changes when the parameter is moved or cast."""
-        return self.param.data_ptr()
+    def whereabouts(self) -> tuple:
+        """The address first. Changes when the parameter is moved, cast or laid out anew."""
+        held = local(self.param) if self.spread else self.param
+        return held.data_ptr(), held.shape, held.stride(), held.dtype
 
     def offsets(self) -> list[int]:
         """Where the share starts in each dimension of the whole tensor."""
@@ -56,7 +62,7 @@ class Share:
     def conform(
         self, entry: Mapping[str, Any], dtypes: Mapping[str, torch.dtype], copy: bool = False
     ) -> dict[str, Any]:
-        """`entry` with the buffers in `dtypes`, laid out like the weight; missing ones are zero.
+        """`entry` with the buffers in `dtypes`, laid out like the weight; missing ones are made.
 
         State arrives in any form: timm's, a wrapper's, or our own from before the model moved.
         """
@@ -74,6 +80,8 @@ class Share:
         return result
 
     def _buffer(self, value: Any, name: str, dtype: torch.dtype, copy: bool) -> Tensor:
+        if value is None and name == "prev_param":
+            return self._buffer(self.param.detach(), name, dtype, copy=True)
         if value is None:
             return self.wrap(torch.zeros_like(self.weight, dtype=dtype))
         if not isinstance(value, Tensor):

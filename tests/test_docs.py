@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import ranks
+import torch
 import torch.distributed as dist
 from oracles import timm_optim
+from torch.nn.parallel import DistributedDataParallel
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +26,9 @@ def run_page(page, folder):
     dist.barrier()
     dist.destroy_process_group()  # a page starts its own, as a user's script would
     names = {"__name__": "__main__"}
+    if page.name == "README.md":  # its example is a fragment of such a script
+        dist.init_process_group("gloo")
+        names |= dict(model=DistributedDataParallel(torch.nn.Linear(2, 2)), batch=torch.ones(2))
     for i, code in enumerate(examples(page)):
         if "from timm" in code:
             timm_optim()

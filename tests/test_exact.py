@@ -17,6 +17,8 @@ STRONG = OPTIONS | dict(gamma=1.0)
 
 def train(model, optimizer, steps=6, start=0, whole=False):
     for step in range(start, start + steps):
+        with torch.no_grad():  # a validation pass, which leaves FSDP2's root gathered
+            model(batch(step, whole=whole)[0])
         optimizer.step(lambda step=step: loss_of(model, *batch(step, whole=whole), step).backward())
     return optimizer
 
@@ -104,3 +106,21 @@ def across_ranks():
 
 def test_sharded_equals_one_process():
     ranks.run(3, across_ranks)
+
+
+def test_switched_on_later_and_under_autocast_it_sees_the_right_weights():
+    layer, seen = torch.nn.Linear(2, 1, bias=False), []
+    optimizer = Mars(layer.parameters(), lr=0.5)
+
+    def closure():
+        seen.append(layer(torch.eye(2)))
+        seen[-1].sum().backward()
+
+    optimizer.step(closure)
+    optimizer.param_groups[0]["exact"] = True
+    history = [layer.weight.detach().T.bfloat16()]
+    for _ in range(2):
+        history.append(layer.weight.detach().T.bfloat16())
+        with torch.autocast("cpu"):
+            optimizer.step(closure)
+        assert all(map(torch.equal, seen[-2:], history[-2:]))

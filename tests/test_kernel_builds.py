@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracles import params_of
-from tensors import train, weights
+from tensors import gradients, train, weights
 
 from dist_mars import Mars
 from dist_mars.kernels import cpu, select, upload
@@ -24,21 +23,27 @@ def test_triton_compiles_for_ampere_and_hopper():
     assert done.stdout.split() == ["sm_80", "sm_90"], done.stderr
 
 
-def result(dtype):
+def result(dtype, threads):
     options = dict(caution=True, amsgrad=True, state_dtype=torch.bfloat16, fused=True)
-    optimizer = train(Mars(weights([(301, 777), (5,)], dtype), **options), 3)
-    return params_of(optimizer), optimizer.state_dict()["state"]
+    params = weights([(801, 777), (5,)], dtype)
+    optimizer = Mars(params, **options)
+    for step in range(3):
+        for param, grad in zip(params, gradients(params, step)):
+            param.grad = grad
+        torch.set_num_threads(threads)  # for the step alone: torch's own norm depends on it
+        optimizer.step()
+        torch.set_num_threads(1)
+    return params, optimizer.state_dict()["state"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_every_instruction_set_and_thread_count_gives_the_same_bits(dtype, monkeypatch):
-    expected, load = result(dtype), cpu.load
+    expected, load = result(dtype, 1), cpu.load
     sets = ["default", "avx2", "avx512"]
     best = torch.backends.cpu.get_cpu_capability().lower()
     for threads, name in enumerate(sets[: sets.index(best) + 1 if best in sets else 1], 2):
-        torch.set_num_threads(threads)
         monkeypatch.setattr(cpu, "load", lambda name=name: load(name))
-        torch.testing.assert_close(result(dtype), expected, rtol=0, atol=0)
+        torch.testing.assert_close(result(dtype, threads), expected, rtol=0, atol=0)
 
 
 def test_every_fp16_value_passes_through_the_cpu_kernel():

@@ -65,6 +65,15 @@ def test_groups_must_agree_on_what_concerns_the_whole_step():
         Mars([{"params": weights(), "max_grad_norm": 1.0}, {"params": weights()}])
 
 
+def test_with_a_global_clip_one_groups_skip_protects_all():
+    first, second = weights()[:2]
+    groups = [{"params": [first], "skip_nonfinite": True}, {"params": [second]}]
+    optimizer = train(Mars(groups, max_grad_norm=1.0), 1)
+    first.grad[0, 0] = float("nan")
+    optimizer.step()
+    assert second.isfinite().all() and optimizer.state[second]["step"] == 1
+
+
 def test_any_option_can_be_scheduled():
     ours = Mars(weights(), betas_1d=(0.9, 0.99))
     theirs = PlainMars(weights(dtype=torch.float64), betas_1d=(0.9, 0.99))

@@ -190,6 +190,18 @@ def timing(mode, many_parcels=True):
     _FunctionalMars.apply = apply
 
 
+def reloaded_before_step(mode):
+    """New state makes new tables, while the hook still holds the gradients under the old ones."""
+    if mode != "in backward":
+        ddp, ours = sharded(mode)
+        for step in range(9):
+            loss_of(ddp, *batch(step), step).backward()
+            ours.load_state_dict(ours.full_state_dict())
+            ours.step()
+            ours.zero_grad()
+        assert_same_training(ours, timm_run())
+
+
 def edited_weights(mode):
     (ddp, ours), alone = sharded(mode), Net()
     theirs = timm_optim().Mars(alone.parameters(), **OPTIONS)
@@ -212,6 +224,7 @@ def edited_weights(mode):
         (point_to_point, 3),
         (timing, 2),
         (edited_weights, 2),
+        (reloaded_before_step, 2),
     ],
 )
 def test_particulars(scenario, world):

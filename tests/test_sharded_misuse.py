@@ -7,12 +7,12 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from models import MODES, Net, batch, loss_of, sharded, timm_run, train
-from oracles import assert_same_training
+from models import MODES, OPTIONS, Net, batch, loss_of, sharded, timm_run, train
+from oracles import assert_same_training, timm_optim
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_mars import ShardedMars
+from dist_mars import Mars, ShardedMars
 from dist_mars.sharding import direct
 
 
@@ -98,6 +98,10 @@ def wrong_registration():
     with pytest.raises(ValueError, match="already called"):
         optimizer.register_ddp(ddp)
 
+    ddp = DistributedDataParallel(Net())
+    with pytest.warns(UserWarning, match=r"does not average .* \[\(2,\)\]"):
+        train(ddp, ShardedMars([*ddp.parameters(), torch.ones(2, requires_grad=True)]), 1)
+
     alone, _ = dist.new_subgroups(1)
     ddp = DistributedDataParallel(Net(), process_group=alone)
     with pytest.raises(ValueError, match="same process_group"):
@@ -131,6 +135,12 @@ def different_ranks():
 
 
 def uneven_inputs():
+    unsharded = []
+    for cls in Mars, timm_optim().Mars:
+        ddp = DistributedDataParallel(Net())
+        with ddp.join():
+            unsharded.append(train(ddp, cls(ddp.parameters(), **OPTIONS), 2 + dist.get_rank()))
+    assert_same_training(*unsharded)
     for mode in MODES:
         ddp, optimizer = sharded(mode)
         with pytest.raises(RuntimeError, match="uneven inputs"), Join([ddp, optimizer]):

@@ -18,6 +18,7 @@ from torch.distributed.optim import (
     DistributedOptimizer,
     PostLocalSGDOptimizer,
     ZeroRedundancyOptimizer,
+    _apply_optimizer_in_backward,
 )
 from torch.nn.parallel import DistributedDataParallel
 
@@ -89,6 +90,8 @@ def zero_refusals_and_probes():
     for options in dict(max_grad_norm=1.0), dict(exact=True):
         with pytest.raises(ValueError, match=r"needs the whole model.*ShardedMars"):
             ZeroRedundancyOptimizer(ddp.parameters(), Mars, **options)
+    with pytest.raises(ValueError, match="needs the whole model"):
+        _apply_optimizer_in_backward(Mars, Net().parameters(), dict(max_grad_norm=1.0))
     zero = train(ddp, ZeroRedundancyOptimizer(ddp.parameters(), Mars, **OPTIONS), 4, clip=2.0)
     consolidated(zero)
     # It fakes a step on the wrapper, whose own state is always empty.

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from models import OPTIONS, Net
 from models import train as train_model
 from oracles import assert_near, assert_same_training, params_of, timm_optim
 from tensors import gradients, train, weights
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from dist_mars import Mars, ShardedMars
 
@@ -52,7 +54,8 @@ def test_torchs_own_error_cases(name):
         ):
             continue
         assert given.kwargs.keys() <= inspect.signature(Mars).parameters.keys()
-        with pytest.raises(case.error_type, match=case.error_regex):
+        expect = pytest.warns if issubclass(case.error_type, Warning) else pytest.raises
+        with expect(case.error_type, match=case.error_regex):
             Mars(weights() if given.params is None else given.params, **given.kwargs)
         ran += 1
     assert ran >= 5
@@ -188,3 +191,66 @@ def test_state_that_is_replaced_behind_our_back_is_used():
         train(optimizer, 2, 4).state.pop(first)
         train(optimizer, 2, 6)
     assert_same_training(ours, theirs)
+
+
+def test_offloading_frees_the_memory():
+    (p,) = params = weights([(9, 9)])
+    optimizer = train(Mars(params), 2)
+    old = [StorageWeakRef(t.untyped_storage()) for t in (p, *optimizer.state[p].values())]
+    p.data = p.data.clone()
+    assert old[0].expired()
+    optimizer.state[p] = {name: value.clone() for name, value in optimizer.state[p].items()}
+    assert all(storage.expired() for storage in old)
+    assert_same_training(train(optimizer, 2, 2), train(Mars(weights([(9, 9)])), 4), 0)
+
+
+def test_a_weight_transposed_in_its_own_memory_is_followed():
+    ours, theirs = Mars(weights([(4, 4)])), timm_optim().Mars(weights([(4, 4)]))
+    for optimizer in ours, theirs:
+        (p,) = params_of(train(optimizer, 2))
+        p.data = p.data.T
+        train(optimizer, 2, 2)
+    assert_same_training(ours, theirs)
+
+
+def test_tensors_without_memory_of_their_own():
+    (p,) = params = weights([(2, 2)])
+    optimizer = Mars(params, lr=0.5, weight_decay=1.0)
+    before = p.detach().clone()
+    p.sgn().sum().backward()
+    optimizer.step()
+    assert torch.equal(p, before / 2)
+    p.grad = torch.ones(2, 2)
+    p.grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        optimizer.step()
+    with pytest.raises(ValueError, match="share their memory"):
+        train(Mars([p, p.detach()]))
+
+
+def test_state_made_in_inference_mode_can_be_trained():
+    ours = Mars(weights(), torch.tensor(3e-3), foreach=True)
+    rate = ours.param_groups[0]["lr"]
+    with torch.inference_mode():
+        ours.load_state_dict(ours.full_state_dict())
+    assert ours.param_groups[0]["lr"] is rate
+    assert_same_training(train(ours), train(Mars(weights())))
+
+
+def test_what_a_cuda_graph_cannot_hold_is_refused(monkeypatch):
+    ready, plain, cpu_rate = (
+        train(Mars(weights(), lr, capturable=capturable), 1)
+        for lr, capturable in [(0.1, True), (0.1, False), (torch.tensor(0.1), True)]
+    )
+    for module in "optimizer", "functional", "kernels.upload":
+        monkeypatch.setattr(f"dist_mars.{module}.capturing", lambda device: True)
+    for optimizer, message in [
+        (Mars(weights(), capturable=True), "Take one step first"),
+        (plain, "needs capturable=True"),
+        (cpu_rate, "would freeze"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            train(optimizer, 1)
+    tables = weakref.ref(train(ready, 1)._plan.batch)
+    ready.load_state_dict(ready.state_dict())
+    assert tables() is not None

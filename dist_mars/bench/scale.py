@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_mars import Mars, ShardedMars, compat
 from dist_mars.bench import report, shapes, timing
 from dist_mars.bench.step import weights_with_gradients
-from dist_mars.mesh.share import local
 from dist_mars.sharding import layout
+from dist_mars.share import local
 
 
 def fullest_share(model: shapes.Shapes, ranks: int) -> float:

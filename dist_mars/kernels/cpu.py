@@ -44,11 +44,10 @@ class CpuKernel(Kernel):
         self._library = load()
 
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
-        grads, dtype = tables.of_one_dtype(grads, self.slots[0].weight)
+        grads, addresses, dtype = tables.readable(grads, self.slots[0].weight)
         super().bind(grads, rules, guarded)
         self._dtypes = tables.dtype_codes(self.slots[0], dtype)
-        # An empty tensor's address may be 0, so -1 stands for no gradient.
-        self._grads = array("q", [-1 if grad is None else grad.data_ptr() for grad in grads])
+        self._grads = array("q", addresses)
         self._rules = array("d", map(float, chain.from_iterable(map(tables.rule_row, rules))))
 
     def measure(self) -> Tensor:

@@ -29,10 +29,9 @@ class TritonKernel(Kernel):
         self._factors = self._partials.new_zeros(len(slots), programs.FACTORS_WIDTH.value)
 
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
-        grads, dtype = tables.of_one_dtype(grads, self.slots[0].weight)
+        grads, addresses, dtype = tables.readable(grads, self.slots[0].weight)
         super().bind(grads, rules, guarded)
         self._dtypes = tables.dtype_codes(self.slots[0], dtype)
-        addresses = [-1 if grad is None else grad.data_ptr() for grad in grads]
         self._grads = upload(addresses, torch.int64, self.device)
         # A rate on the GPU is copied there, so a captured graph follows it.
         on_device = {i: r.lr for i, r in enumerate(rules) if not getattr(r.lr, "is_cpu", True)}

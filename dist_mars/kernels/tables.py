@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dist_mars import compat
 from dist_mars.kernels.base import Slot
 from dist_mars.kernels.precision import compute_dtype
 from dist_mars.rule import Rule
@@ -16,10 +17,10 @@ KIND_CODES = {"adamw": 0, "lion": 1, "adamax": 2, "shampoo": 3, "muon": 3}
 
 def slot_row(slot: Slot, first_chunk: int) -> list[int]:
     def address(name: str) -> int:
-        return slot.state[name].data_ptr() if name in slot.state else 0
+        return _address(slot.state[name]) if name in slot.state else 0
 
     return [
-        slot.weight.data_ptr(),
+        _address(slot.weight),
         address("remainder"),
         address("exp_avg"),
         address("exp_avg_sq") or address("exp_inf"),
@@ -53,12 +54,25 @@ def dtype_codes(slot: Slot, grad_dtype: torch.dtype) -> tuple[int, int, int]:
     return DTYPE_CODES[dtypes[0]], DTYPE_CODES[dtypes[1]], DTYPE_CODES[dtypes[2]]
 
 
-def of_one_dtype(
+def readable(
     grads: Sequence[Tensor | None], weight: Tensor
-) -> tuple[Sequence[Tensor | None], torch.dtype]:
-    """A fused kernel reads gradients in the weights' type or in that of the arithmetic."""
-    dtypes = {grad.dtype for grad in grads if grad is not None}
-    if dtypes <= {weight.dtype}:
-        return grads, weight.dtype
-    dtype = compute_dtype(weight)
-    return [None if grad is None else grad.to(dtype) for grad in grads], dtype
+) -> tuple[Sequence[Tensor | None], list[int], torch.dtype]:
+    """The gradients as a fused kernel reads them, their addresses (-1 for None), and their type.
+
+    That is the weights' type, or else that of the arithmetic.
+    """
+    dtype = weight.dtype
+    if not {grad.dtype for grad in grads if grad is not None} <= {dtype}:
+        dtype = compute_dtype(weight)
+        grads = [None if grad is None else grad.to(dtype) for grad in grads]
+    addresses = [-1 if grad is None else grad.data_ptr() for grad in grads]
+    if 0 in addresses:
+        grads = [g.clone() if g is not None and compat.is_implicit_zero(g) else g for g in grads]
+        addresses = [-1 if grad is None else _address(grad) for grad in grads]
+    return grads, addresses, dtype
+
+
+def _address(tensor: Tensor) -> int:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError(f"the memory of a tensor of shape {tuple(tensor.shape)} has been freed")
+    return tensor.data_ptr()

@@ -11,11 +11,6 @@ from dist_mars.mesh.blocks import block
 from dist_mars.share import NOT_A_SHARD, Share
 
 
-def local(tensor: Tensor) -> Tensor:
-    """What this rank holds of `tensor`."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 class MeshShare(Share):
     spread = True
 
@@ -31,9 +26,6 @@ class MeshShare(Share):
         if any(placement.is_partial() for placement in param.placements):
             raise ValueError(f"MARS cannot step a parameter with placements {param.placements}")
         return cls(param, param.to_local().detach(), param.device_mesh, param.placements)
-
-    def address(self) -> int:
-        return local(self.param).data_ptr()
 
     def splits(self) -> dict[int, int]:
         """For each dimension of the mesh that splits the tensor, the dimension that it splits."""

@@ -20,12 +20,16 @@ class Buffers:
         self._free: list[Tensor] = []
 
     def take(self, elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = elements * dtype.itemsize
         if device.type == "cpu":
             for i, memory in enumerate(self._free):
-                if memory.numel() >= elements * dtype.itemsize:
-                    return self._free.pop(i)[: elements * dtype.itemsize].view(dtype)
-            self._free = self._free[1:]  # too small, and would only pile up
+                # A much larger one could be tied up until step() by a single rank's rows.
+                if size <= memory.numel() <= 1.5 * size:
+                    return self._free.pop(i)[:size].view(dtype)
         return torch.empty(elements, dtype=dtype, device=device)
+
+    def clear(self) -> None:
+        self._free.clear()
 
     def give(self, buffer: Tensor) -> None:
         if buffer.is_cpu:

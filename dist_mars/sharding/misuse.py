@@ -1,5 +1,6 @@
 """What ShardedMars cannot do right, and how it notices."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -114,6 +115,17 @@ def check_ranks(ddp: DistributedDataParallel, group: dist.ProcessGroup, same: bo
         raise ValueError(
             f"ShardedMars is spread over ranks {ours}, but DDP averages over ranks {theirs}. "
             "Give both the same process_group."
+        )
+
+
+def warn_of_unaveraged(ddps: Sequence[DistributedDataParallel], params: set[Tensor]) -> None:
+    """Only a warning, because the user may average them by hand."""
+    outside = params.difference(*map(compat.ddp_parameters, ddps)) if ddps else ()
+    if shapes := sorted(tuple(param.shape) for param in outside if param.requires_grad):
+        warnings.warn(
+            f"DDP does not average the gradients of the parameters of shapes {shapes}. ShardedMars "
+            "needs the same gradient on every rank: put them in the DDP module, or average them.",
+            stacklevel=2,
         )
 
 

@@ -129,7 +129,8 @@ class ShardedMars(Mars, Joinable):
             ddp, self._engine, self._exchange, self._prepare_round, step_in_backward, reduce_dtype
         )
         self._ddps = weakref.WeakSet([ddp])
-        self._parcel_bytes, self._plan = ddp.bucket_bytes_cap, None
+        self._parcel_bytes = ddp.bucket_bytes_cap
+        self._drop_plan()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Call it on every rank; the next state_dict() on global rank `to` is then whole.
@@ -141,7 +142,7 @@ class ShardedMars(Mars, Joinable):
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, as DTensors, unless it has just been consolidated."""
         whole, self._consolidated = self._consolidated, {}
-        return whole or super().state_dict()
+        return super().state_dict() | ({"state": whole["state"]} if whole else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -199,7 +200,6 @@ class ShardedMars(Mars, Joinable):
         return RowShare(param, self._meshes[kind])
 
     def _shares_of(self, params: Sequence[Tensor]) -> Sequence[Share]:
-        self._parcels = []
         shares: Sequence[Any] = super()._shares_of(params)
         if self._exchange is not None:
             sizes = [param.numel() * param.element_size() for param in params]
@@ -210,6 +210,12 @@ class ShardedMars(Mars, Joinable):
                 for rows in layout.parcels(sizes, kinds, self._parcel_bytes)
             ]
         return shares
+
+    def _drop_plan(self) -> None:
+        super()._drop_plan()
+        self._parcels = []
+        if self._exchange is not None:
+            self._exchange.buffers.clear()
 
     def _always_planned(self, param: Tensor) -> bool:
         in_hook = self._hook is not None and param in self._hook.params
@@ -285,6 +291,7 @@ class ShardedMars(Mars, Joinable):
             found = [d for d in compat.live_ddp_modules() if not ours.isdisjoint(d.parameters())]
             for ddp in found:
                 misuse.check_ranks(ddp, self._exchange.group, same=False)
+            misuse.warn_of_unaveraged(found, ours)
             self._ddps = weakref.WeakSet(found)
         for ddp in self._ddps:
             misuse.refuse_uneven_inputs(ddp)
