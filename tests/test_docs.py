@@ -37,7 +37,7 @@ def run_page(page, folder):
         exec(compile(code, file, "exec"), names)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     for package in "transformers", "lightning", "timm":
         if re.search(f"(import|from) {package}", page.read_text()) and not importlib.util.find_spec(
