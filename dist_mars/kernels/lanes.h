@@ -6,6 +6,10 @@
 #include <cstdint>
 #include <cstring>
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 
 #if defined(__AVX512F__)
@@ -23,7 +27,6 @@ typedef double Doubles __attribute__((vector_size(BYTES)));
 typedef uint32_t Words __attribute__((vector_size(BYTES)));
 typedef int32_t SignedWords __attribute__((vector_size(BYTES)));
 typedef uint16_t Halves __attribute__((vector_size(BYTES / 2)));
-typedef int16_t SignedHalves __attribute__((vector_size(BYTES / 2)));
 
 template <class V>
 constexpr int LANES = sizeof(V) / sizeof(V{}[0]);
@@ -44,12 +47,26 @@ INLINE void write(void* base, int64_t i, int n, V v) {
     std::memcpy(static_cast<char*>(base) + i * sizeof(v[0]), &v, n * sizeof(v[0]));
 }
 
+// Intrinsics here and in write16, because GCC's own conversions take twice the instructions.
 INLINE Words read16(const void* base, int64_t i, int n) {
-    return __builtin_convertvector(read<Halves>(base, i, n), Words);
+    Halves h = read<Halves>(base, i, n);
+#if defined(__AVX512F__)
+    return (Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)h);  // unmasked, GCC 12 warns
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu16_epi32((__m128i)h);
+#else
+    return __builtin_convertvector(h, Words);
+#endif
 }
 
+// Every word must be below 2^16.
 INLINE void write16(void* base, int64_t i, int n, Words w) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    __m128i low = _mm256_castsi256_si128((__m256i)w), high = _mm256_extracti128_si256((__m256i)w, 1);
+    write(base, i, n, (Halves)_mm_packus_epi32(low, high));
+#else
     write(base, i, n, __builtin_convertvector(w, Halves));
+#endif
 }
 
 INLINE Floats from_f16(Words h) {
@@ -98,7 +115,7 @@ template <class V, Dtype D>
 INLINE V load_master(const void* weight, const void* remainder, int64_t i, int n) {
     V p = load<V, D>(weight, i, n);
     if constexpr (D == BF16) {
-        auto low = __builtin_convertvector(read<SignedHalves>(remainder, i, n), SignedWords);
+        SignedWords low = (SignedWords)(read16(remainder, i, n) << 16) >> 16;
         return p != 0 ? (Floats)((Words)p + (Words)low) : p;
     } else if constexpr (D == F16) {
         return p + read<Floats>(remainder, i, n);
@@ -111,7 +128,7 @@ INLINE void store_master(void* weight, void* remainder, int64_t i, int n, V p) {
     if constexpr (D == BF16) {
         Words bits = roundable(p);
         write16(weight, i, n, (bits + 0x8000) >> 16);
-        write16(remainder, i, n, bits);
+        write16(remainder, i, n, bits & 0xFFFF);
     } else if constexpr (D == F16) {
         Words h = to_f16(p);
         write16(weight, i, n, h);
