@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run this on every node. When a rank or a node is lost, the rest resume from the last checkpoint.
-#   NNODES=2:4 RDZV_ENDPOINT=node0:29400 RUN_DIR=/shared/mine launch/multi_node.sh [overrides]
+#   NNODES=2:4 RDZV_ENDPOINT=node0:29400 RUN_DIR=/nfs/mine launch/multi_node.sh [overrides]
 set -euo pipefail
 
 : "${NNODES:?set NNODES to the number of nodes, or to MIN:MAX}"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Saves and goes back into the queue when pre-empted, or two minutes before its time limit.
-#   RUN_DIR=/shared/mine sbatch --nodes=2 --gpus-per-node=8 launch/slurm.sh [overrides]
+#   RUN_DIR=/nfs/mine sbatch --nodes=2 --gpus-per-node=8 launch/slurm.sh [overrides]
 #SBATCH --job-name=dist-mars
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
