@@ -45,11 +45,14 @@ def run(ranks, function, *args, backend="gloo", timeout=120, group_timeout=60, m
                         print(name, report.read(), file=sys.stderr)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 def pose_as_torchrun():
     """For frameworks that learn of the process group from the environment."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = [str(probe.getsockname()[1])]
+    port = [str(free_port())]
     dist.broadcast_object_list(port)
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)

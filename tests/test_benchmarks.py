@@ -1,6 +1,7 @@
 """The benchmarks run and count correctly. No test asserts a time."""
 
 import json
+import math
 
 import gpu_check
 import pytest
@@ -37,7 +38,7 @@ def test_iteration(measure, only, count, tmp_path):
 
 
 def test_shapes_are_the_real_models():
-    sizes = {name: sum(map(scale.math.prod, model)) for name, model in shapes.SHAPES.items()}
+    sizes = {name: sum(map(math.prod, model)) for name, model in shapes.SHAPES.items()}
     assert [sizes["gpt2-small"], sizes["gpt2-xl"], sizes["vit-b"]] == [
         124_439_808,
         1_557_611_200,

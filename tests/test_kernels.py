@@ -202,17 +202,7 @@ MIXES = st.fixed_dictionaries(
         clip_threshold=st.sampled_from([None, 0.2, 1.0]),
         max_grad_norm=st.sampled_from([None, 3.0]),
         weight_decay_1d=st.sampled_from([None, 0.0]),
-        **dict.fromkeys(
-            [
-                "optimize_1d",
-                "caution",
-                "amsgrad",
-                "maximize",
-                "decoupled_weight_decay",
-                "correct_first_step",
-            ],
-            st.booleans(),
-        ),
+        **dict.fromkeys(SWITCHES, st.booleans()),
     )
 )
 

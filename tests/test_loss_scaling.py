@@ -14,11 +14,9 @@ def scaled_run(model, optimizer, whole=False, unscale=False):
     """The scale changes at every step, and before step 4 the last rank alone overflows."""
     scaler = torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=1)
     overflows = whole or dist.get_rank() == dist.get_world_size() - 1
-    for step, bad in [
-        (step, step == 4 and i == 4) for i, step in enumerate([0, 1, 2, 3, 4, 4, 5, 6, 7, 8])
-    ]:
+    for attempt, step in enumerate([0, 1, 2, 3, 4, 4, 5, 6, 7, 8]):
         loss = loss_of(model, *batch(step, whole=whole), step)
-        if bad and overflows:
+        if attempt == 4 and overflows:
             loss = loss * float("inf")
         scaler.scale(loss).backward()
         if unscale:

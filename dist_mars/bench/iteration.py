@@ -23,6 +23,7 @@ from dist_mars.bench import report, timing
 from dist_mars.bench.rivals import other_mars
 from dist_mars.train.gpt import GPT
 from dist_mars.train.schema import GPTConfig
+from dist_mars.train.world import keep_on_loopback
 
 MODELS: dict[str, dict[str, Any]] = {
     "tiny": dict(vocab_size=256, width=32, layers=1, heads=1),
@@ -188,8 +189,7 @@ def main(argv: list[str]) -> None:
         parser.error(f"--only {args.only!r} matches none of: {'; '.join(contenders())}")
     if args.device == "cuda" and args.ranks > torch.cuda.device_count():
         parser.error(f"--ranks {args.ranks} is more than the number of GPUs")
-    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    keep_on_loopback()
     args.out.mkdir(parents=True, exist_ok=True)
 
     if args.measure == "memory":  # a peak belongs to a process, so each gets new ones

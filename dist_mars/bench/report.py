@@ -9,20 +9,17 @@ from matplotlib.figure import Figure
 Rows = list[dict[str, Any]]
 
 
-def table(rows: Rows) -> str:
-    def cell(value: Any) -> str:
-        if isinstance(value, float):
-            return (
-                f"{value:,.0f}"
-                if value >= 100
-                else f"{value:.3g}"
-                if value >= 10
-                else f"{value:.3f}"
-            )
+def _cell(value: Any) -> str:
+    if not isinstance(value, float):
         return f"{value:,}" if isinstance(value, int) else str(value)
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if value >= 10 else f"{value:.3f}"
 
+
+def table(rows: Rows) -> str:
     columns = list({column: None for row in rows for column in row})
-    lines = [columns, *([cell(row.get(column, "")) for column in columns] for row in rows)]
+    lines = [columns, *([_cell(row.get(column, "")) for column in columns] for row in rows)]
     widths = [max(map(len, cells)) for cells in zip(*lines)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

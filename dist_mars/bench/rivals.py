@@ -12,9 +12,11 @@ from typing import Any
 @functools.cache
 def timm_optim() -> Any:
     """timm.optim, or None. It skips timm's models, which need a torchvision that fits torch."""
-    spec = None if "timm" in sys.modules else importlib.util.find_spec("timm")
+    if "timm" in sys.modules:
+        return importlib.import_module("timm.optim")
+    spec = importlib.util.find_spec("timm")
     if spec is None:
-        return importlib.import_module("timm.optim") if "timm" in sys.modules else None
+        return None
     models: Any = types.SimpleNamespace(group_parameters=None)
     sys.modules.update({"timm": importlib.util.module_from_spec(spec), "timm.models": models})
     try:

@@ -13,7 +13,6 @@ from trainer_runs import (
     ROOT,
     column,
     family,
-    free_port,
     kill_family,
     last_step,
     started,
@@ -92,7 +91,7 @@ def test_two_nodes_survive_a_killed_worker_and_then_a_lost_node(tmp_path):
         "NNODES": "1:2",
         "NPROC": "1",
         "NODE_ADDR": "127.0.0.1",
-        "RDZV_ENDPOINT": f"127.0.0.1:{free_port()}",
+        "RDZV_ENDPOINT": f"127.0.0.1:{ranks.free_port()}",
     }
     timing = "last_call_timeout=6,keep_alive_interval=1,keep_alive_max_attempt=5"
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -53,11 +52,6 @@ def save_llmc(path, tokens, magic=20240520, version=1):
     header = np.zeros(256, "<i4")
     header[:3] = magic, version, len(tokens)
     path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2").tobytes())
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_until(reached, *processes, timeout=150):
