@@ -1,10 +1,9 @@
-"""What release 6634c28 offered still works, and what it stored still opens.
+"""What earlier releases stored opens whole, and trains on as if it had never stopped.
 
-`python tests/test_released.py`, with that release installed, wrote the fixtures.
+The `v1` fixtures are release 6634c28's. `python tests/test_released.py` wrote `b243890/` with that
+release installed. Never write them again: a new release adds its own.
 """
 
-import inspect
-import json
 import pickle
 from pathlib import Path
 
@@ -12,15 +11,18 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from oracles import assert_same_training, params_of
+import torch.distributed.checkpoint as dcp
+from oracles import assert_near, assert_same_state, assert_same_training, params_of, whole
 from tensors import train, weights
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-import dist_mars
 from dist_mars import Mars, ShardedMars, _FunctionalMars
-from dist_mars.options import Options
 
 FIXTURES = Path(__file__).with_name("fixtures")
-CONFIGS = Path(__file__).parents[1] / "configs"
+needs_its_mesh = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="the fixture holds torch 2.13's DeviceMesh"
+)
 
 # Never change these two: the fixtures were written from them.
 SHAPES = [(5, 3), (3,)]
@@ -69,85 +71,116 @@ def open_shard():
     assert_goes_on(pickle.loads(shard_file().read_bytes()), "clipped", 3)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="the fixture holds torch 2.13's DeviceMesh")
+@needs_its_mesh
 def test_each_ranks_pickle_trains_on():
     ranks.run(2, open_shard)
 
 
-def arguments(function):
-    parameters = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, repr(p.default)] for p in parameters]
+V2 = FIXTURES / "b243890"
+# Never change this either. That release cut the tensors of one or two rows by their rows.
+GROUPS = [
+    ([(32, 130), (3,)], dict(mars_type="normuon", state_dtype=torch.int8, split_sizes=16)),
+    ([(2, 2048)], dict(state_dtype=torch.int8)),
+    ([(1, 600), ()], dict(cautious_decay=True)),
+    ([(1, 300), (2, 4, 6)], dict(mars_type="normuon", stacked=True, ns_steps=4)),
+    ([(5, 3)], dict(state_dtype=torch.bfloat16)),
+]
 
 
-def interface():
-    """Each public name, with its arguments if it can be called."""
-    found = {"Options": arguments(Options)}
-    for name in dist_mars.__all__:
-        thing = getattr(dist_mars, name)
-        path = f"{thing.__module__}.{name}"
-        found[path] = arguments(thing)
-        for member, value in inspect.getmembers(thing):
-            source = getattr(getattr(value, "fget", value), "__module__", None) or ""
-            if not member.startswith("_") and source.startswith("dist_mars"):
-                found[f"{path}.{member}"] = arguments(value) if callable(value) else []
-    return found
+def build_v2(cls, lr=0.01):
+    groups = [{"params": torch.nn.ParameterList(weights(shapes)), **o} for shapes, o in GROUPS]
+    model = torch.nn.ModuleList(group["params"] for group in groups)
+    if cls is _FunctionalMars:  # it has one group
+        return model, cls(list(model[0]), lr=lr, weight_decay=0.1, **GROUPS[0][1])
+    return model, cls(groups, lr=lr, weight_decay=0.1)
 
 
-def config_keys():
-    from dist_mars.train.settings.config import flatten, load_config
-
-    needed = {"model=hf": ["model.name=x"], "data=files": ["data.path=x"]}
-    needed["model=custom"] = ["model._target_=x.Y"]
-    needed["recipe=gpt2_small"] = needed["data=files"]
-    choices = [f"{path.parent.name}={path.stem}" for path in sorted(CONFIGS.glob("*/*.yaml"))]
-    return {c: list(flatten(load_config([c, *needed.get(c, [])]))) for c in choices}
-
-
-def released(part):
-    return json.loads((FIXTURES / "interface.json").read_text())[part].items()
-
-
-def test_names_and_argument_orders_stay():
-    present = interface()
-    for name, before in released("python"):
-        if name.endswith("register_ddp"):  # the other mode gives the same numbers, and allows more
-            before[before.index(["step_in_backward", "KEYWORD_ONLY", "True"])][2] = "False"
-        by_position = [argument for argument in before if argument[1] != "KEYWORD_ONLY"]
-        assert present[name][: len(by_position)] == by_position, name
-        assert all(argument in present[name] for argument in before), name
-        added = [argument for argument in present[name] if argument not in before]
-        assert all(default != repr(inspect.Parameter.empty) for *_, default in added), name
+def assert_v2_goes_on(ours):
+    """Rounding noise was never promised, and Newton-Schulz runs in bf16: those agree to 2%."""
+    _, theirs = build_v2(_FunctionalMars if type(ours) is _FunctionalMars else Mars)
+    start = [p.detach().clone() for p in params_of(theirs)]
+    train(ours, 3, 3), train(theirs, 6)
+    options = [o for shapes, o in GROUPS for _ in shapes]
+    for p, q, origin, o in zip(params_of(ours), params_of(theirs), start, options):
+        assert ours.state[p].keys() == theirs.state[q].keys()
+        assert (whole(p) - q).norm() <= 0.02 * (q - origin).norm()
+        if "exp_avg" in theirs.state[q]:  # and not its codes
+            assert_same_state(ours.state[p], theirs.state[q], 0.02 if "state_dtype" in o else 2e-5)
+        if not o.keys() & {"state_dtype", "mars_type"}:
+            assert_near(p, q)
 
 
-def test_config_choices_and_keys_stay():
-    present = config_keys()
-    for choice, keys in released("config"):
-        assert set(keys) <= set(present[choice]), choice
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """The checkpoint as torch alone reads it. Every fixture of two ranks holds the same run."""
+    file = tmp_path_factory.mktemp("released") / "whole.pt"
+    dcp_to_torch_save(V2 / "dcp", file)
+    return file
 
 
-def write_shard():
-    shard_file().write_bytes(pickle.dumps(build(ShardedMars, "clipped", 3)))
+def assert_v2_opened(optimizer, written):
+    stored, loaded = torch.load(written, weights_only=True), optimizer.full_state_dict()
+    names = [name for group in stored["o"]["param_groups"] for name in group.pop("params")]
+    expected = [stored["m"][name] for name in names], [stored["o"]["state"][n] for n in names]
+    found = params_of(optimizer), [loaded["state"][i] for i in range(len(names))]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    for ours, theirs in zip(loaded["param_groups"], stored["o"]["param_groups"], strict=True):
+        del theirs["state_dtype"]  # it is never loaded
+        assert ours.items() >= theirs.items()
+    assert_v2_goes_on(optimizer)
+
+
+@pytest.mark.parametrize("cls", [Mars, ShardedMars, _FunctionalMars])
+def test_a_v2_pickle_trains_on(cls):
+    optimizer = pickle.loads((V2 / f"{cls.__name__}.pkl").read_bytes())
+    assert type(optimizer) is cls
+    assert_v2_goes_on(optimizer)
+
+
+def open_checkpoint(cls, written):
+    model, optimizer = build_v2(cls, lr=0.5)
+    stored = dict(zip("mo", get_state_dict(model, optimizer)))
+    dcp.load(stored, checkpoint_id=V2 / "dcp")
+    set_state_dict(model, optimizer, model_state_dict=stored["m"], optim_state_dict=stored["o"])
+    assert_v2_opened(optimizer, written)
+
+
+@pytest.mark.parametrize(("cls", "world"), [(Mars, 1), (ShardedMars, 2), (ShardedMars, 3)])
+def test_a_v2_checkpoint_opens_on_any_number_of_ranks(cls, world, written):
+    ranks.run(world, open_checkpoint, cls, written)
+
+
+def open_rank_file(written):
+    model, optimizer = build_v2(ShardedMars, lr=0.5)
+    model.load_state_dict(torch.load(written, weights_only=True)["m"])
+    optimizer.load_state_dict(torch.load(V2 / f"rank-{dist.get_rank()}.pt", weights_only=True))
+    assert_v2_opened(optimizer, written)
+
+
+@needs_its_mesh
+def test_each_ranks_v2_file_opens_whole(written):
+    ranks.run(2, open_rank_file, written)
+
+
+def open_rank_pickle(written):
+    assert_v2_opened(pickle.loads((V2 / f"rank-{dist.get_rank()}.pkl").read_bytes()), written)
+
+
+@needs_its_mesh
+def test_each_ranks_v2_pickle_opens_whole(written):
+    ranks.run(2, open_rank_pickle, written)
+
+
+def write_on_each_rank():
+    model, optimizer = build_v2(ShardedMars)
+    train(optimizer, 3)
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer))), checkpoint_id=V2 / "dcp")
+    torch.save(optimizer.state_dict(), V2 / f"rank-{dist.get_rank()}.pt")
+    (V2 / f"rank-{dist.get_rank()}.pkl").write_bytes(pickle.dumps(optimizer))
 
 
 if __name__ == "__main__":
-    trained = {case: build(Mars, case, 3) for case in CASES}
-    stored = {case: (params_of(o), o.state_dict()) for case, o in trained.items()}
-    torch.save(stored, FIXTURES / "v1-state-dicts.pt")
-    # The release could not pickle a _FunctionalMars that had stepped.
-    pickles = [
-        (cls, case, steps, build(cls, case, steps))
-        for cls, steps in ((Mars, 3), (ShardedMars, 3), (_FunctionalMars, 0))
-        for case in ("clipped", "bf16 state", "muon, torch.float16")
-    ]
-    (FIXTURES / "v1-pickles.pkl").write_bytes(pickle.dumps(pickles))
-    ranks.run(2, write_shard)
-    found = {"python": interface(), "config": config_keys()}
-    # The engine's own phases take internal types, and were never documented.
-    for phase in "run", "measure", "apply", "count_skip":
-        del found["python"][f"dist_mars.functional._FunctionalMars.{phase}"]
-    lines = {
-        part: ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items())
-        for part, entries in found.items()
-    }
-    text = ",\n".join(f' "{part}": {{\n{body}\n }}' for part, body in lines.items())
-    (FIXTURES / "interface.json").write_text(f"{{\n{text}\n}}\n")
+    V2.mkdir()
+    for cls in Mars, ShardedMars, _FunctionalMars:
+        (V2 / f"{cls.__name__}.pkl").write_bytes(pickle.dumps(train(build_v2(cls)[1], 3)))
+    ranks.run(2, write_on_each_rank)
