@@ -1,6 +1,9 @@
+import functools
+import inspect
 import os
 
 import pytest
+import ranks
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -27,6 +30,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("ranks"):
+        metafunc.fixturenames.append("world_size")
+        metafunc.parametrize("world_size", mark.args, ids="on {}".format)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """`@pytest.mark.ranks(2, 3)` runs the test's body on each of two ranks, and of three."""
+    if mark := pyfuncitem.get_closest_marker("ranks"):
+        test, given = pyfuncitem.obj, pyfuncitem.funcargs
+        arguments = {n: given[n] for n in inspect.signature(test).parameters if n in given}
+        size = pyfuncitem.callspec.params["world_size"]
+        ranks.run(size, functools.partial(test, **arguments), **mark.kwargs)
+        return True
 
 
 @pytest.fixture(

@@ -1,6 +1,7 @@
 """Runs a function on real processes that talk over loopback."""
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -14,9 +15,18 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-# Forking from a server that has imported torch saves seconds a process.
+# Forked from a server that has imported these, a job starts in 50 ms. So each test gets fresh
+# processes, and may patch whatever it likes in them.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["dist_mars", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+CONTEXT.set_forkserver_preload(
+    [
+        "dist_mars",
+        "pytest",
+        "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
+        "torch.distributed.fsdp",
+    ]
+)
 
 
 def run(ranks, function, *args, backend="gloo", timeout=120, group_timeout=60, may_die=()):
@@ -62,6 +72,7 @@ def pose_as_torchrun():
 
 
 def _main(rank, ranks, folder, backend, group_timeout, environment, function, args):
+    gc.freeze()  # or the collector would walk all that the server imported, again in each rank
     os.environ.update(environment)
     torch.set_num_threads(1)
     torch.manual_seed(0)

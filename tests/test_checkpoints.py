@@ -105,7 +105,8 @@ def test_a_resume_is_bit_equal(world, modes, tmp_path):
     ranks.run(world, resume, tmp_path, modes)
 
 
-def whole_state_dicts():
+@pytest.mark.ranks(2)
+def test_whole_state_dicts():
     for kind in "in backward", "fsdp2":
         alone = Net(**AWKWARD)
         stored = timm_run(alone, steps=3).state_dict()
@@ -135,7 +136,8 @@ def whole_state_dicts():
     assert gathered["state"]["first.weight"]["remainder"].shape == (7, 20)
 
 
-def bad_state_dicts():
+@pytest.mark.ranks(2)
+def test_bad_state_dicts():
     def wrong_shape(stored):
         stored["state"][1]["exp_avg"] = torch.zeros(2)
 
@@ -173,11 +175,6 @@ def bad_state_dicts():
         with pytest.raises(ValueError, match="one rank's shard, and the others are missing"):
             build("alone")[1].load_state_dict(old)
         assert_same_training(train(model, optimizer, 5, 4), timm_run(Net(**AWKWARD)))
-
-
-@pytest.mark.parametrize("scenario", [whole_state_dicts, bad_state_dicts])
-def test_state_dicts(scenario):
-    ranks.run(2, scenario)
 
 
 def test_a_loaded_state_dict_is_not_shared():
@@ -227,8 +224,9 @@ def test_the_first_step_after_adamw_is_uncorrected(kernel):
     switched_from_adamw(Mars, device, **select)
 
 
+@pytest.mark.ranks(3)
 def test_also_when_sharded():
-    ranks.run(3, switched_from_adamw, ShardedMars)
+    switched_from_adamw(ShardedMars)
 
 
 def broadcast_from_rank_0(stored):

@@ -113,7 +113,8 @@ def wide_run(hook, steps=6):
     return seen, optimizer.full_state_dict()["state"]
 
 
-def streams():
+@pytest.mark.ranks(2, backend="nccl")
+def test_the_streams_wait_for_each_other_and_the_host_for_none():
     def late(start):
         return lambda *args: (torch.cuda._sleep(5_000_000), start(*args))[1]
 
@@ -124,20 +125,14 @@ def streams():
         torch.testing.assert_close(wide_run(hook), expected)
 
 
-def test_the_streams_wait_for_each_other_and_the_host_for_none():
-    ranks.run(2, streams, backend="nccl")
-
-
-def clipped():
+@pytest.mark.ranks(2, backend="nccl")
+def test_a_loop_that_clips():
     ddp, ours = sharded("both flags", Net().cuda())
     assert_same_training(train(ddp, ours, clip=2.0, set_to_none=False), timm_run(clip=2.0))
 
 
-def test_a_loop_that_clips():
-    ranks.run(2, clipped, backend="nccl")
-
-
-def without_set_device():
+@pytest.mark.ranks(2, backend="nccl")
+def test_only_the_parameters_gpu_is_used():
     own = torch.cuda.current_device()
     other = (own + 1) % torch.cuda.device_count()
     torch.cuda.set_device(other)
@@ -145,10 +140,6 @@ def without_set_device():
     ours.load_state_dict(train(ddp, ours).full_state_dict())
     assert_same_training(ours, timm_run())
     assert own == other or torch.cuda.max_memory_allocated(other) == 0
-
-
-def test_only_the_parameters_gpu_is_used():
-    ranks.run(2, without_set_device, backend="nccl")
 
 
 def offloaded():
@@ -168,13 +159,10 @@ def test_muon_under_fsdp2_with_cpu_offload(backend):
     ranks.run(2, offloaded, backend=backend)
 
 
-def matrices_on_the_gpu():
+@pytest.mark.ranks(2, backend="nccl")
+def test_normuon_on_two_ranks():
     start = [p.detach().clone() for p in Net().parameters()]
     alone = Net()
     theirs = train(alone, Mars(alone.parameters(), **OPTIONS | NORMUON), 4, whole=True)
     for mode in "no hook", "both flags", "in backward":
         assert_same_movement(train(*sharded(mode, Net().cuda(), **NORMUON), 4), theirs, start)
-
-
-def test_normuon_on_two_ranks():
-    ranks.run(2, matrices_on_the_gpu, backend="nccl")

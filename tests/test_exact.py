@@ -5,7 +5,6 @@ import gc
 import itertools
 
 import pytest
-import ranks
 import torch
 from models import MODES, OPTIONS, Net, batch, loss_of, parallel, sharded
 from oracles import assert_same_training, timm_optim
@@ -94,7 +93,8 @@ def test_interruptions_leave_no_trace():
     assert_same_training(interrupted(model, optimizer, whole=True), by_hand(Net()))
 
 
-def across_ranks():
+@pytest.mark.ranks(3)
+def test_sharded_equals_one_process():
     options = STRONG | dict(exact=True, max_grad_norm=2.0, skip_nonfinite=True)
     p2p.SMALLEST_BYTES = 100  # some weights are stepped in place, and some in a copy
     for mode in *MODES[:2], "both flags":
@@ -104,10 +104,6 @@ def across_ranks():
     model, alone, _ = parallel("fsdp2")
     gc.freeze()  # which hides the modules from a search
     assert_same_training(train(model, Mars(model.parameters(), **options)), by_hand(alone, 2.0))
-
-
-def test_sharded_equals_one_process():
-    ranks.run(3, across_ranks)
 
 
 def test_lightnings_accumulation_is_refused(tmp_path):

@@ -339,7 +339,8 @@ def train(model, opt):
     opt.zero_grad()
 
 
-def check_wrappers(folder):
+@pytest.mark.ranks(2)
+def test_wrapped_models_train_and_resume_as_the_plain_one(tmp_path):
     plain = Model()
     start, expected = copy.deepcopy(plain), choices(plain)
     opt = Mars(param_groups(plain, "normuon"))
@@ -365,10 +366,10 @@ def check_wrappers(folder):
         model, opt = build(way)
         train(model, opt)
         if way != "zero":  # DCP does not take ZeRO
-            dcp.save(dict(zip("mo", get_state_dict(model, opt))), checkpoint_id=folder / way)
+            dcp.save(dict(zip("mo", get_state_dict(model, opt))), checkpoint_id=tmp_path / way)
             model, opt = build(way)
             state = dict(zip("mo", get_state_dict(model, opt)))
-            dcp.load(state, checkpoint_id=folder / way)
+            dcp.load(state, checkpoint_id=tmp_path / way)
             set_state_dict(model, opt, model_state_dict=state["m"], optim_state_dict=state["o"])
             assert opt.param_groups[1]["param_names"] == ["qkv.weight"]
         train(model, opt)
@@ -378,7 +379,3 @@ def check_wrappers(folder):
 
     start.qkv = torch.compile(start.qkv, backend="eager")
     assert choices(torch.compile(DistributedDataParallel(start), backend="eager")) == expected
-
-
-def test_wrapped_models_train_and_resume_as_the_plain_one(tmp_path):
-    ranks.run(2, check_wrappers, tmp_path)

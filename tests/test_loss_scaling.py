@@ -1,5 +1,4 @@
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from models import MODES, OPTIONS, Net, batch, loss_of, parallel, sharded, timm_run, train
@@ -44,7 +43,8 @@ def test_fp16_weights_can_be_scaled():
     assert (optimizer.state[p]["last_grad"] == 2.0**-30).all()
 
 
-def across_ranks():
+@pytest.mark.ranks(2)
+def test_an_overflow_on_one_rank_is_skipped_by_all():
     expected = timm_run(clip=2.0)
     for mode in MODES[:2]:
         assert_same_training(scaled_run(*sharded(mode, max_grad_norm=2.0)), expected)
@@ -58,11 +58,8 @@ def across_ranks():
         scaled_run(*sharded("hook"), unscale=True)
 
 
-def test_an_overflow_on_one_rank_is_skipped_by_all():
-    ranks.run(2, across_ranks)
-
-
-def one_bad_element():
+@pytest.mark.ranks(3)
+def test_skip_nonfinite_leaves_no_trace_on_any_rank():
     """It lies in the last rank's rows of one tensor, and comes from the first rank's batch."""
 
     def poison(grad):
@@ -101,7 +98,3 @@ def one_bad_element():
     ours.step()
     ours.zero_grad()
     assert_same_training(train(model, ours, 5, 4), timm_run(alone, clip=2.0))
-
-
-def test_skip_nonfinite_leaves_no_trace_on_any_rank():
-    ranks.run(3, one_bad_element)

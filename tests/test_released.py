@@ -67,13 +67,10 @@ def shard_file():
     return FIXTURES / f"v1-pickle-rank-{dist.get_rank()}.pkl"
 
 
-def open_shard():
-    assert_goes_on(pickle.loads(shard_file().read_bytes()), "clipped", 3)
-
-
+@pytest.mark.ranks(2)
 @needs_its_mesh
 def test_each_ranks_pickle_trains_on():
-    ranks.run(2, open_shard)
+    assert_goes_on(pickle.loads(shard_file().read_bytes()), "clipped", 3)
 
 
 V2 = FIXTURES / "b243890"
@@ -150,25 +147,19 @@ def test_a_v2_checkpoint_opens_on_any_number_of_ranks(cls, world, written):
     ranks.run(world, open_checkpoint, cls, written)
 
 
-def open_rank_file(written):
+@pytest.mark.ranks(2)
+@needs_its_mesh
+def test_each_ranks_v2_file_opens_whole(written):
     model, optimizer = build_v2(ShardedMars, lr=0.5)
     model.load_state_dict(torch.load(written, weights_only=True)["m"])
     optimizer.load_state_dict(torch.load(V2 / f"rank-{dist.get_rank()}.pt", weights_only=True))
     assert_v2_opened(optimizer, written)
 
 
-@needs_its_mesh
-def test_each_ranks_v2_file_opens_whole(written):
-    ranks.run(2, open_rank_file, written)
-
-
-def open_rank_pickle(written):
-    assert_v2_opened(pickle.loads((V2 / f"rank-{dist.get_rank()}.pkl").read_bytes()), written)
-
-
+@pytest.mark.ranks(2)
 @needs_its_mesh
 def test_each_ranks_v2_pickle_opens_whole(written):
-    ranks.run(2, open_rank_pickle, written)
+    assert_v2_opened(pickle.loads((V2 / f"rank-{dist.get_rank()}.pkl").read_bytes()), written)
 
 
 def write_on_each_rank():

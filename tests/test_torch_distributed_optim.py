@@ -48,7 +48,8 @@ def decay(optimizer):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
 
-def zero_with_groups():
+@pytest.mark.ranks(3)
+def test_zero_with_groups():
     for view in False, True:
         ddp, alone = DistributedDataParallel(Net(channels_last=not view)), Net()
         zero = ZeroRedundancyOptimizer(
@@ -59,7 +60,8 @@ def zero_with_groups():
         assert_zero_matches(zero, train(alone, theirs, whole=True, scheduler=decay(theirs)))
 
 
-def zero_with_an_idle_rank():
+@pytest.mark.ranks(3)
+def test_zero_with_an_idle_rank():
     def model():
         torch.manual_seed(0)
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(18, 1))
@@ -69,7 +71,8 @@ def zero_with_an_idle_rank():
     assert_zero_matches(train(ddp, zero), timm_run(model()))
 
 
-def zero_at_another_size():
+@pytest.mark.ranks(3)
+def test_zero_at_another_size():
     ddp = DistributedDataParallel(Net())
     zero = train(ddp, ZeroRedundancyOptimizer(ddp.parameters(), Mars, **OPTIONS), 4)
     stored, pair = consolidated(zero), dist.new_group([0, 1])
@@ -85,7 +88,8 @@ def zero_at_another_size():
             assert_near(p, q)
 
 
-def zero_refusals_and_probes():
+@pytest.mark.ranks(3)
+def test_zero_refusals_and_probes():
     ddp = DistributedDataParallel(Net())
     for options in dict(max_grad_norm=1.0), dict(exact=True):
         with pytest.raises(ValueError, match=r"needs the whole model.*ShardedMars"):
@@ -100,14 +104,6 @@ def zero_refusals_and_probes():
     assert_zero_matches(train(ddp, zero, 5, 4, clip=2.0), timm_run(clip=2.0))
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    [zero_with_groups, zero_with_an_idle_rank, zero_at_another_size, zero_refusals_and_probes],
-)
-def test_zero(scenario):
-    ranks.run(3, scenario)
-
-
 def finished_allreduce(group, bucket):
     """On gloo, the interleaved hook's broadcasts must not race with a later all-reduce."""
     future = default_hooks.allreduce_hook(group, bucket)
@@ -115,7 +111,11 @@ def finished_allreduce(group, bucket):
     return future
 
 
-def zero_overlap(make_hook, shard_buckets):
+@pytest.mark.ranks(2, backend="cpu:gloo")
+@pytest.mark.parametrize("shard_buckets", [False, True])
+@pytest.mark.parametrize("hook", ["hook_with_zero_step", "hook_with_zero_step_interleaved"])
+def test_zero_overlapped_with_ddp(hook, shard_buckets):
+    make_hook = getattr(ddp_zero_hook, hook)
     ddp, alone = DistributedDataParallel(Net(channels_last=False), bucket_cap_mb=2e-4), Net()
     trainable = [[p for p in m.parameters() if p.requires_grad] for m in (ddp, alone)]
     zero = ZeroRedundancyOptimizer(trainable[0], Mars, overlap_with_ddp=True, **OPTIONS)
@@ -141,13 +141,8 @@ def zero_overlap(make_hook, shard_buckets):
     assert_zero_matches(zero, train(alone, theirs, 1, 9, whole=True))
 
 
-@pytest.mark.parametrize("shard_buckets", [False, True])
-@pytest.mark.parametrize("hook", ["hook_with_zero_step", "hook_with_zero_step_interleaved"])
-def test_zero_overlapped_with_ddp(hook, shard_buckets):
-    ranks.run(2, zero_overlap, getattr(ddp_zero_hook, hook), shard_buckets, backend="cpu:gloo")
-
-
-def fused_into_ddp():
+@pytest.mark.ranks(2)
+def test_fused_into_ddp():
     def run(ddp):
         for step in range(9):
             ddp.zero_grad()
@@ -175,7 +170,8 @@ def fused_into_ddp():
         assert_same_training(ours, train(plain, theirs, 1, step))
 
 
-def post_local_sgd():
+@pytest.mark.ranks(2)
+def test_post_local_sgd():
     ddp = DistributedDataParallel(Net(channels_last=False))
     wrapper = PostLocalSGDOptimizer(Mars(ddp.parameters(), **OPTIONS), PeriodicModelAverager(2))
     train(ddp, wrapper, 4)
@@ -183,11 +179,6 @@ def post_local_sgd():
     train(ddp, wrapper, 5, 4)
     assert_same_training(wrapper.optim, timm_run())
     assert wrapper.param_groups is wrapper.optim.param_groups
-
-
-@pytest.mark.parametrize("scenario", [fused_into_ddp, post_local_sgd])
-def test_ddp_wrappers(scenario):
-    ranks.run(2, scenario)
 
 
 class Remote(Net):

@@ -363,7 +363,8 @@ def test_training_saving_and_resuming(scenario, package, tmp_path):
     ranks.run(2, then_alone, scenario, tmp_path, timeout=240)
 
 
-def without_the_hook():
+@pytest.mark.ranks(2)
+def test_a_hook_that_cannot_be_registered_is_named():
     def start(prepare):
         ddp = DistributedDataParallel(Net())
         optimizer = ShardedMars(ddp.parameters(), **OPTIONS)
@@ -384,10 +385,6 @@ def without_the_hook():
             assert_same_training(train(ddp, optimizer), timm_run())
     with pytest.raises(ValueError, match="post-local SGD"):
         start(lambda ddp: ddp.register_comm_hook(None, post_localSGD_hook.post_localSGD_hook))
-
-
-def test_a_hook_that_cannot_be_registered_is_named():
-    ranks.run(2, without_the_hook)
 
 
 def test_no_framework_is_imported_until_it_is_used():

@@ -3,7 +3,6 @@
 from unittest import mock
 
 import pytest
-import ranks
 import tensors
 import torch
 import torch.distributed as dist
@@ -99,7 +98,8 @@ def test_checkpoints_load_across_state_dtypes():
         assert moments.dtype == loaded.get("state_dtype", torch.float32)
 
 
-def across_ranks():
+@pytest.mark.ranks(3)
+def test_noise_ignores_the_sharding():
     def weights():
         conv = tensors.weights([(20, 5, 3, 3)])[0].detach().to(memory_format=torch.channels_last)
         return [conv, *tensors.weights([(31, 17), (5, 60, 60)])]
@@ -111,6 +111,9 @@ def across_ranks():
             > 0.99
         )
 
+
+@pytest.mark.ranks(3)
+def test_bf16_halves_the_traffic():
     for mode in MODES[1:]:
         traffic = []
         for dtype in None, torch.bfloat16:
@@ -119,7 +122,3 @@ def across_ranks():
             traffic.append(sum(call.args[1].nbytes for call in sent.call_args_list))
             assert_same_training(ours, timm_run(steps=1), 2**-5 if dtype else 2e-5)
         assert traffic[0] == 2 * traffic[1]
-
-
-def test_noise_ignores_the_sharding_and_bf16_halves_the_traffic():
-    ranks.run(3, across_ranks)

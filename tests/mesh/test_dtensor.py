@@ -38,7 +38,8 @@ def test_equals_one_process(name, world):
     ranks.run(world, layouts, name)
 
 
-def unsummed_gradient():
+@pytest.mark.ranks(2)
+def test_unsummed_gradient():
     mesh = init_device_mesh("cpu", (2,))
     p, q = distribute_tensor(torch.ones(3, 2), mesh, [Replicate()]), torch.ones(3, 2)
     p.grad = type(p).from_local(torch.full((3, 2), 1.0 + dist.get_rank()), mesh, [Partial()])
@@ -49,7 +50,8 @@ def unsummed_gradient():
     assert_same_training(ours, theirs)
 
 
-def refusals():
+@pytest.mark.ranks(2)
+def test_refusals():
     with pytest.raises(ValueError, match="give them to Mars"):
         ShardedMars(parallel("fsdp2")[0].parameters())
     for original in False, True:
@@ -59,8 +61,3 @@ def refusals():
         )
         with pytest.raises(ValueError, match=r"FSDP1.*fully_shard"):
             Mars(flat.parameters())
-
-
-@pytest.mark.parametrize("scenario", [unsummed_gradient, refusals])
-def test_particulars(scenario):
-    ranks.run(2, scenario)

@@ -98,7 +98,8 @@ def test_parts_and_experts_in_every_mode_and_through_a_checkpoint(tmp_path):
     ranks.run(2, resume, tmp_path)
 
 
-def on_meshes():
+@pytest.mark.ranks(4)
+def test_parts_and_experts_on_a_mesh_of_two_dimensions():
     mesh = init_device_mesh("cpu", (2, 2))
     for dims in (None, 0), (0, -1), (0, -2), (-1, -2), (0, 0):
         params = []
@@ -113,31 +114,26 @@ def on_meshes():
         assert_as_one_process(ours, 2)
 
 
-def test_parts_and_experts_on_a_mesh_of_two_dimensions():
-    ranks.run(4, on_meshes)
-
-
-def real_model(kinds):
-    for kind in kinds:
-        options = OPTIONS | dict(mars_type="normuon", caution=kind == "in backward")
-        if kind in ALL_MODES:
-            unused = dict(find_unused_parameters=True)
-            model, ours = sharded(kind, Net(unused=True), ddp=unused, **options)
-            alone, data = Net(unused=True), {}
-        else:
-            model, alone, data = parallel(kind)
-            ours = Mars(model.parameters(), **options)
-        start = [p.detach().clone() for p in alone.parameters()]
-        theirs = train(alone, Mars(alone.parameters(), **options), 4, whole=True)
-        assert_same_movement(train(model, ours, 4, **data), theirs, start)
+def real_model(kind):
+    options = OPTIONS | dict(mars_type="normuon", caution=kind == "in backward")
+    if kind in ALL_MODES:
+        unused = dict(find_unused_parameters=True)
+        model, ours = sharded(kind, Net(unused=True), ddp=unused, **options)
+        alone, data = Net(unused=True), {}
+    else:
+        model, alone, data = parallel(kind)
+        ours = Mars(model.parameters(), **options)
+    start = [p.detach().clone() for p in alone.parameters()]
+    theirs = train(alone, Mars(alone.parameters(), **options), 4, whole=True)
+    assert_same_movement(train(model, ours, 4, **data), theirs, start)
 
 
 @pytest.mark.parametrize(
-    ("world", "kinds"),
-    [(3, ["hook", "in backward", "fsdp2"]), (4, ["hsdp", "fsdp2 and tp"]), (2, ["tp"])],
+    ("kind", "world"),
+    [("hook", 3), ("in backward", 3), ("fsdp2", 3), ("hsdp", 4), ("fsdp2 and tp", 4), ("tp", 2)],
 )
-def test_a_model_trains_as_in_one_process(world, kinds):
-    ranks.run(world, real_model, kinds)
+def test_a_model_trains_as_in_one_process(kind, world):
+    ranks.run(world, real_model, kind)
 
 
 def watched_step(optimizer, step):
@@ -157,7 +153,8 @@ def watched_step(optimizer, step):
     return [tuple(call.args[0].shape) for call in stacks.call_args_list], sent
 
 
-def division_of_work():
+@pytest.mark.ranks(2)
+def test_each_matrix_is_done_once_and_equal_ones_share_every_operation():
     def work(shapes, **options):
         optimizer = ShardedMars(tensors.weights(shapes), mars_type="muon", **options)
         return watched_step(optimizer, lambda o: tensors.train(o, 1))
@@ -187,7 +184,3 @@ def division_of_work():
         return Counter(c.name for c in step.cpu_children if not c.name.endswith(views))
 
     assert operations(4) == operations(16)
-
-
-def test_each_matrix_is_done_once_and_equal_ones_share_every_operation():
-    ranks.run(2, division_of_work)

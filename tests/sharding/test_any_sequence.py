@@ -4,7 +4,6 @@ import contextlib
 import copy
 
 import pytest
-import ranks
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -195,15 +194,12 @@ class Loop(RuleBasedStateMachine):
             assert_same_training(self.ours, self.theirs)
 
 
-def sequences(mode):
+@pytest.mark.ranks(2, timeout=200)
+@pytest.mark.parametrize("mode", ["no hook", *HOOKS])
+def test_any_sequence(mode):
     options = dict(derandomize=True, deadline=None, database=None, phases=[Phase.generate])
     quick = settings(
         max_examples=16, stateful_step_count=20, suppress_health_check=list(HealthCheck), **options
     )
     run_state_machine_as_test(lambda: Loop(mode), settings=quick)
     assert Loop.matched > 16
-
-
-@pytest.mark.parametrize("mode", ["no hook", *HOOKS])
-def test_on_two_ranks(mode):
-    ranks.run(2, sequences, mode, timeout=200)

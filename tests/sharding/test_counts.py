@@ -3,7 +3,6 @@
 from collections import Counter
 
 import pytest
-import ranks
 import torch
 from models import HOOKS
 from torch import nn
@@ -43,7 +42,9 @@ def operations(tensors, buckets, mode):
     return Counter(child.name for event in parents for child in event.cpu_children)
 
 
-def count(mode):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", ["hook", "in backward", "both flags"])
+def test_counts(mode):
     collectives.has_reduce_scatter = lambda group, device: True  # as on NCCL
     few, many, split = operations(8, 2, mode), operations(64, 2, mode), operations(64, 4, mode)
     assert few == many
@@ -53,8 +54,3 @@ def count(mode):
         sums = buckets if "in backward" in mode else 1
         assert sent.pop("c10d::allreduce_") == sums + 1  # CPU ranks also ask about misuse
         assert list(sent.values()) == [buckets, buckets], sent
-
-
-@pytest.mark.parametrize("mode", ["hook", "in backward", "both flags"])
-def test_counts(mode):
-    ranks.run(2, count, mode)

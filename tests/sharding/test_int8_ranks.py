@@ -64,17 +64,19 @@ def every_mode(device="cpu"):
     assert_same_codes(ours, alone(3))
 
 
-@pytest.mark.parametrize("world", [2, 3, 4])
-def test_every_mode_moves_as_one_process(world):
-    ranks.run(world, every_mode)
+@pytest.mark.ranks(2, 3, 4)
+def test_every_mode_moves_as_one_process():
+    every_mode()
 
 
 @pytest.mark.cuda
+@pytest.mark.ranks(2, backend="nccl")
 def test_every_mode_on_the_gpu():
-    ranks.run(2, every_mode, "cuda", backend="nccl")
+    every_mode("cuda")
 
 
-def on_a_mesh():
+@pytest.mark.ranks(4)
+def test_a_mesh_keeps_the_codes_unless_it_cuts_a_block():
     mesh = init_device_mesh("cpu", (2, 2))
     for shape, dims, coded in [
         ((301, 200), (0, 0), True),
@@ -98,10 +100,6 @@ def on_a_mesh():
         assert (whole(p) - q).norm() <= 1e-3 * (q - origin).norm()
         assert_same_codes(ours, theirs)
         assert coded or ours.state[p]["exp_avg"].dtype == torch.bfloat16
-
-
-def test_a_mesh_keeps_the_codes_unless_it_cuts_a_block():
-    ranks.run(4, on_a_mesh)
 
 
 def relay(leg, folder):

@@ -25,7 +25,8 @@ def backward(ddp, step=0, whole=False):
     loss_of(ddp, *batch(step, whole=whole), step).backward()
 
 
-def second_optimizer():
+@pytest.mark.ranks(2)
+def test_second_optimizer():
     alone = Net()
     timm_run(alone, 3)
     expected = train(alone, torch.optim.AdamW(alone.parameters()), 3, 3, whole=True)
@@ -48,7 +49,8 @@ def second_optimizer():
         assert_same_training(train(newer, torch.optim.AdamW(ddp.parameters()), 3, 3), expected)
 
 
-def wrapped_owner():
+@pytest.mark.ranks(2)
+def test_wrapped_owner():
     class Container(torch.optim.Optimizer):
         def __init__(self, inner):
             super().__init__(inner.param_groups[0]["params"], {})
@@ -62,7 +64,8 @@ def wrapped_owner():
     assert_same_training(optimizer, timm_run())
 
 
-def frozen_before_the_hook():
+@pytest.mark.ranks(2)
+def test_frozen_before_the_hook():
     alone = Net()
     alone.first.requires_grad_(False)
     expected = timm_run(alone)
@@ -73,7 +76,8 @@ def frozen_before_the_hook():
         assert_same_training(train(ddp, optimizer), expected)
 
 
-def taking_over():
+@pytest.mark.ranks(2)
+def test_taking_over():
     for mode, after in zip(HOOKS, [*HOOKS][::-1]):
         ddp, first = sharded(mode)
         second = ShardedMars(ddp.parameters())
@@ -84,7 +88,8 @@ def taking_over():
             first.step()
 
 
-def unhooked_before_step():
+@pytest.mark.ranks(2)
+def test_unhooked_before_step():
     for mode in "hook", "both flags":
         ddp, optimizer = sharded(mode)
         backward(ddp)
@@ -94,7 +99,8 @@ def unhooked_before_step():
         assert_same_training(train(ddp, optimizer, 8, 1), timm_run())
 
 
-def clip_between_backwards():
+@pytest.mark.ranks(2)
+def test_clip_between_backwards():
     for view in False, True:
         ddp, optimizer = sharded("hook", ddp=dict(gradient_as_bucket_view=view))
         for _ in range(2):  # before DDP has rebuilt its buckets, and after
@@ -107,7 +113,8 @@ def clip_between_backwards():
         assert_same_training(train(ddp, optimizer), timm_run())
 
 
-def failed_backward():
+@pytest.mark.ranks(2)
+def test_failed_backward():
     def fail(grad):
         raise torch.OutOfMemoryError
 
@@ -128,7 +135,8 @@ def failed_backward():
             assert_same_training(train(ddp, optimizer, 9 - steps, steps), timm_run())
 
 
-def asynchronous_save():
+@pytest.mark.ranks(2)
+def test_asynchronous_save():
     ddp, optimizer = sharded("in backward")
     handed = train(ddp, optimizer, 2).state_dict()["state"]
     assert handed[1]["exp_avg"] is optimizer.state[ddp.module.conv.weight]["exp_avg"]
@@ -141,7 +149,8 @@ def asynchronous_save():
     assert_same_training(train(ddp, optimizer, 6, 3), timm_run())
 
 
-def a_look_on_one_rank():
+@pytest.mark.ranks(2)
+def test_a_look_on_one_rank():
     model, alone = Net(), Net()
     optimizer = ShardedMars(model.parameters(), **OPTIONS)
     if dist.get_rank() == 0:
@@ -153,7 +162,8 @@ def a_look_on_one_rank():
     assert_same_training(optimizer, timm_run(alone))
 
 
-def static_graph_of_two_dtypes():
+@pytest.mark.ranks(2)
+def test_static_graph_of_two_dtypes():
     def net():
         model = Net().double()
         model.gain.data = model.gain.data.float()
@@ -164,7 +174,8 @@ def static_graph_of_two_dtypes():
         assert_same_training(train(ddp, optimizer), timm_run(net()))
 
 
-def later_and_frozen_ddp():
+@pytest.mark.ranks(2)
+def test_later_and_frozen_ddp():
     ddp, optimizer = sharded("no hook")
     train(ddp, optimizer, 1)
     ddp = DistributedDataParallel(ddp.module)
@@ -173,7 +184,8 @@ def later_and_frozen_ddp():
         train(ddp, optimizer, 2 + dist.get_rank())
 
 
-def moved_state():
+@pytest.mark.ranks(2)
+def test_moved_state():
     def offload_and_back(part):
         saved, size = part.clone(), part.untyped_storage().nbytes()
         part.untyped_storage().resize_(0)
@@ -191,7 +203,8 @@ def moved_state():
             assert_same_training(train(model, optimizer, 6, 3), timm_run(alone))
 
 
-def different_tensors():
+@pytest.mark.ranks(2)
+def test_different_tensors():
     for seed, what in (dist.get_rank(), "weights"), (0, "gradients"):
         torch.manual_seed(seed)
         stage = nn.Linear(8, 8)
@@ -209,7 +222,8 @@ def different_tensors():
         ShardedMars([ddp.module[dist.get_rank()].weight]).step()
 
 
-def experts_that_ddp_ignores():
+@pytest.mark.ranks(2)
+def test_experts_that_ddp_ignores():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, bias=False))
     nn.init.constant_(model[1].weight, 1 + dist.get_rank())
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["1.weight"])
@@ -219,14 +233,16 @@ def experts_that_ddp_ignores():
         optimizer.step()
 
 
-def python_reducer():
+@pytest.mark.ranks(2)
+def test_python_reducer():
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         ddp = DistributedDataParallel(Net())
         with pytest.raises(ValueError, match="python_reducer"):
             ShardedMars(ddp.parameters()).register_ddp(ddp)
 
 
-def gradient_norms():
+@pytest.mark.ranks(2)
+def test_gradient_norms():
     for mode in "no hook", *HOOKS:
         (ddp, ours), alone = sharded(mode), Net()
         theirs = timm_optim().Mars(alone.parameters(), **OPTIONS)
@@ -237,20 +253,6 @@ def gradient_norms():
                 assert_near(ours.grad_norm, nn.utils.clip_grad_norm_(alone.parameters(), 1e9))
             theirs.step()
             theirs.zero_grad()
-
-
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        second_optimizer, wrapped_owner, frozen_before_the_hook,
-        taking_over, unhooked_before_step, clip_between_backwards,
-        failed_backward, asynchronous_save, a_look_on_one_rank, static_graph_of_two_dtypes,
-        later_and_frozen_ddp, moved_state, different_tensors, python_reducer, gradient_norms,
-        experts_that_ddp_ignores,
-    ],
-)  # fmt: skip
-def test_on_two_ranks(scenario):
-    ranks.run(2, scenario)
 
 
 def built_early(rank, folder):
@@ -272,7 +274,8 @@ def test_built_before_the_process_group():
     ranks.run(2, built_early, backend=None)
 
 
-def pickled_shard(folder):
+@pytest.mark.ranks(2)
+def test_pickling_a_shard_warns(tmp_path):
     ddp, optimizer = sharded("hook")
     stored, file = train(ddp, optimizer, 1).state_dict(), io.BytesIO()
     for saved in stored, {"optimizer": dict(copy.deepcopy(stored))}:
@@ -281,13 +284,9 @@ def pickled_shard(folder):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*shard")
         copy.deepcopy(stored)
-        dcp.save({"optimizer": stored}, checkpoint_id=folder / "a")
-        dcp.async_save({"optimizer": stored}, checkpoint_id=folder / "b").result()
+        dcp.save({"optimizer": stored}, checkpoint_id=tmp_path / "a")
+        dcp.async_save({"optimizer": stored}, checkpoint_id=tmp_path / "b").result()
         torch.save(optimizer.full_state_dict(), file)
         optimizer.consolidate_state_dict()
         if dist.get_rank() == 0:
             torch.save(optimizer.state_dict(), file)
-
-
-def test_pickling_a_shard_warns(tmp_path):
-    ranks.run(2, pickled_shard, tmp_path)

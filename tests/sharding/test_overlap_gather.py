@@ -8,7 +8,6 @@ import weakref
 from unittest import mock
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from models import HOOKS, OPTIONS, Net, batch, sharded, train
@@ -20,6 +19,7 @@ from dist_mars import ShardedMars
 from dist_mars.sharding import collectives, p2p
 
 X = batch(0, whole=True)[0]
+both_routes = pytest.mark.parametrize("smallest_p2p", [1 << 17, 40])
 
 
 def in_flight(model):
@@ -69,7 +69,10 @@ READERS = [
 ]
 
 
-def readers():
+@pytest.mark.ranks(2)
+@both_routes
+def test_readers(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
     for hook in {}, HOOKS["in backward"], HOOKS["shard grads"]:
         (ddp, ours), (plain, theirs) = pair(**hook)
         for step, read in enumerate(READERS):
@@ -82,7 +85,10 @@ def readers():
         assert not in_flight(ddp)
 
 
-def what_waits():
+@pytest.mark.ranks(2)
+@both_routes
+def test_what_waits(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
     (ddp, optimizer), (plain, theirs) = pair()
     alias = ddp.module.first.weight.detach()
     train(plain, theirs, 3)
@@ -100,7 +106,10 @@ def what_waits():
     assert not in_flight(ddp) and torch.equal(alias, plain.module.first.weight)
 
 
-def writers():
+@pytest.mark.ranks(2)
+@both_routes
+def test_writers(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
     results = []
     for ddp, optimizer in pair():
         for step in range(3):
@@ -126,7 +135,10 @@ class Backwards(nn.Module):
         return x[:, :1]
 
 
-def order():
+@pytest.mark.ranks(2)
+@both_routes
+def test_order(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
     ddp, optimizer = sharded("both flags", Backwards())
     train(ddp, optimizer, 2)
     with mock.patch.object(collectives, "start_gather", wraps=collectives.start_gather) as gathers:
@@ -135,8 +147,11 @@ def order():
     assert gathered == [id(layer.weight) for layer in reversed(ddp.module.layers)]
 
 
-def new_tables_on_one_rank():
+@pytest.mark.ranks(2)
+@both_routes
+def test_new_tables_on_one_rank(smallest_p2p):
     """They must not change the order of that rank's collectives."""
+    p2p.SMALLEST_BYTES = smallest_p2p
     results = []
     for ddp, optimizer in pair(lambda: (torch.manual_seed(0), Backwards())[1]):
         train(ddp, optimizer, 2)
@@ -149,7 +164,10 @@ def new_tables_on_one_rank():
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def compiled_on_one_rank():
+@pytest.mark.ranks(2)
+@both_routes
+def test_compiled_on_one_rank(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
     results = []
     for ddp, optimizer in pair(lambda: (torch.manual_seed(0), Backwards())[1]):
         if dist.get_rank() == 0:
@@ -175,7 +193,10 @@ class Unseen(nn.Module):
         return self.encoder(x[:, None].expand(-1, 2, 4), src_key_padding_mask=padding)[:, :, 0]
 
 
-def past_torch_function():
+@pytest.mark.ranks(2)
+@both_routes
+def test_past_torch_function(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
     results = []
     for ddp, optimizer in pair(Unseen):
         for step in range(3):
@@ -187,8 +208,11 @@ def past_torch_function():
     assert not nn.modules.module._global_forward_pre_hooks
 
 
-def a_slow_peer():
+@pytest.mark.ranks(2)
+@both_routes
+def test_a_slow_peer(smallest_p2p):
     """step() returns although the other rank has not sent its shards yet."""
+    p2p.SMALLEST_BYTES = smallest_p2p
     (ddp, optimizer), (plain, theirs) = pair(Backwards)
     plain.load_state_dict(ddp.state_dict())
     train(plain, theirs, 1)
@@ -206,7 +230,10 @@ def a_slow_peer():
     assert torch.equal(ddp(X), plain(X))
 
 
-def garbage():
+@pytest.mark.ranks(2)
+@both_routes
+def test_garbage(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
     ddp, optimizer = sharded("both flags")
     train(ddp, optimizer, 2)
     weight = weakref.ref(ddp.module.first.weight)
@@ -214,29 +241,6 @@ def garbage():
     for _ in range(3):
         gc.collect()
     assert weight() is None
-
-
-def both_routes(scenario):
-    for p2p.SMALLEST_BYTES in 1 << 17, 40:
-        scenario()
-
-
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        readers,
-        what_waits,
-        writers,
-        order,
-        new_tables_on_one_rank,
-        compiled_on_one_rank,
-        past_torch_function,
-        a_slow_peer,
-        garbage,
-    ],
-)
-def test_on_two_ranks(scenario):
-    ranks.run(2, both_routes, scenario)
 
 
 def raw_backend(graph, inputs):
@@ -249,7 +253,9 @@ def raw_backend(graph, inputs):
     return run
 
 
-def compiled(where):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("where", ["ddp", "module", "layer", "forward", "function", "late", "twin"])
+def test_compiled_code_sees_finished_weights_and_does_not_recompile(where):
     def compile_(thing):
         return torch.compile(thing, backend=raw_backend)
 
@@ -285,17 +291,9 @@ def compiled(where):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("where", ["ddp", "module", "layer", "forward", "function", "late", "twin"])
-def test_compiled_code_sees_finished_weights_and_does_not_recompile(where):
-    ranks.run(2, compiled, where)
-
-
-def scripted():
+@pytest.mark.ranks(1)
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
+def test_torchscript_is_refused():
     ddp = DistributedDataParallel(nn.Sequential(torch.jit.script(nn.Linear(2, 2))))
     with pytest.raises(ValueError, match=r"overlap_gather.*TorchScript"):
         ShardedMars(ddp.parameters()).register_ddp(ddp, overlap_gather=True)
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
-def test_torchscript_is_refused():
-    ranks.run(1, scripted)

@@ -3,7 +3,6 @@
 import contextlib
 
 import pytest
-import ranks
 import torch
 from models import OPTIONS, Given, Net, batch, loss_of, sharded, timm_run, train
 from oracles import assert_near, assert_same_training, timm_optim
@@ -82,7 +81,9 @@ def editing(model, optimizer, whole):
         optimizer.zero_grad()
 
 
-def against_one_process(loop):
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("loop", [clipping, scaling, accumulating, dropping, editing])
+def test_a_loop_gives_what_one_process_gives(loop):
     alone = Net(unused=True)
     theirs = timm_optim().Mars(alone.parameters(), **OPTIONS)
     expected = loop(alone, theirs, whole=True) or []
@@ -96,13 +97,8 @@ def against_one_process(loop):
         assert_same_training(ours, theirs)
 
 
-@pytest.mark.parametrize("world", [2, 3])
-@pytest.mark.parametrize("loop", [clipping, scaling, accumulating, dropping, editing])
-def test_a_loop_gives_what_one_process_gives(loop, world):
-    ranks.run(world, against_one_process, loop)
-
-
-def mean_gradients():
+@pytest.mark.ranks(2)
+def test_mean_gradients():
     (ddp, _), alone = sharded("shard grads", Net().bfloat16()), Net().bfloat16()
     loss_of(ddp, *batch(0), 0).backward()
     loss_of(alone, *batch(0, whole=True), 0).backward()
@@ -113,18 +109,16 @@ def mean_gradients():
     assert ddp.module.first.weight.grad.to_local().shape[0] == [4, 3][torch.distributed.get_rank()]
 
 
-def large_fp16_gradients():
+@pytest.mark.ranks(3)
+def test_fp16_gradients_are_added_without_overflow():
     for p2p.SMALLEST_BYTES in 1 << 17, 40:
         ddp, _ = sharded("shard grads", Given(torch.zeros(9, 9, dtype=torch.float16)))
         ddp(torch.full((9, 9), 40000.0)).backward()
         assert (ddp.module.params[0].grad.full_tensor() == 40000).all()
 
 
-def test_fp16_gradients_are_added_without_overflow():
-    ranks.run(3, large_fp16_gradients)
-
-
-def gan():
+@pytest.mark.ranks(2)
+def test_gan():
     """The generator's backward passes through the critic, whose gradients are then thrown away."""
 
     def nets():
@@ -152,7 +146,8 @@ def gan():
             assert_same_training(ours, theirs)
 
 
-def refusals():
+@pytest.mark.ranks(2)
+def test_refusals():
     ddp, optimizer = sharded("shard grads")
     loss_of(ddp, *batch(0), 0).backward()
     with ddp.no_sync():
@@ -164,8 +159,3 @@ def refusals():
 
     with pytest.raises(ValueError, match=r"shard_grads.*step_in_backward"):
         type(optimizer)(ddp.parameters()).register_ddp(ddp, step_in_backward=True, shard_grads=True)
-
-
-@pytest.mark.parametrize("scenario", [mean_gradients, gan, refusals])
-def test_particulars(scenario):
-    ranks.run(2, scenario)

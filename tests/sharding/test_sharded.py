@@ -3,7 +3,6 @@
 from unittest import mock
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from models import (
@@ -25,13 +24,19 @@ from torch.distributed.tensor import DTensor
 from dist_mars import ShardedMars, _FunctionalMars
 from dist_mars.sharding import collectives, p2p
 
+STEP_LATER = [mode for mode in ALL_MODES if "in backward" not in mode]
 
-def plain(mode):
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_plain(mode):
     for options in {}, dict(caution=True), dict(mars_type="lion", optimize_1d=True):
         assert_same_training(train(*sharded(mode, **options)), timm_run(**options))
 
 
-def groups_and_scheduler(mode):
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_groups_and_scheduler(mode):
     def groups(model):
         matrices = [p for p in model.parameters() if p.dim() >= 2]
         others = [p for p in model.parameters() if p.dim() < 2]
@@ -47,7 +52,9 @@ def groups_and_scheduler(mode):
     assert_same_training(ours, train(alone, theirs, whole=True, scheduler=schedule(theirs)))
 
 
-def ddp_options(mode):
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_ddp_options(mode):
     expected = timm_run()
     for view in False, True:
         for set_to_none in False, True:
@@ -71,7 +78,9 @@ class Branches(nn.Module):
         return self.always(x) + (self.rare(x) * picked if picked.any() else 0)
 
 
-def unused(mode):
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_unused_parameters(mode):
     for ddp in dict(find_unused_parameters=True), dict(static_graph=True):
         ours = train(*sharded(mode, Net(unused=True), ddp=ddp))
         assert_same_training(ours, timm_run(Net(unused=True)))
@@ -86,29 +95,24 @@ def unused(mode):
         )
 
 
-def global_clip(mode):
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_mixed_dtypes_and_splits(mode):
+    mixed_dtypes_and_splits(mode)
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("mode", STEP_LATER)
+def test_global_clip(mode):
     expected = timm_run(clip=2.0)
-    if "in backward" not in mode:
-        assert_same_training(train(*sharded(mode, max_grad_norm=2.0)), expected)
+    assert_same_training(train(*sharded(mode, max_grad_norm=2.0)), expected)
     if mode in ("no hook", "both flags"):
         assert_same_training(train(*sharded(mode), clip=2.0), expected)
 
 
-def in_every_mode(scenario):
-    for mode in ALL_MODES:
-        scenario(mode)
-
-
-@pytest.mark.parametrize("world", [1, 2, 3])
-@pytest.mark.parametrize(
-    "scenario",
-    [plain, groups_and_scheduler, ddp_options, unused, global_clip, mixed_dtypes_and_splits],
-)
-def test_equals_one_process(scenario, world):
-    ranks.run(world, in_every_mode, scenario)
-
-
-def halves(mode):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_the_clip_is_of_the_whole_tensor(mode):
     ddp, optimizer = sharded(mode, Given(torch.zeros(2, 4)))
     ddp(torch.full((2, 4), 0.4)).backward()  # each row has norm 0.8
     optimizer.step()
@@ -117,37 +121,51 @@ def halves(mode):
     assert_near(state["exp_avg"].full_tensor().norm(), torch.tensor(0.1))
 
 
-def other_kernels(mode):
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_other_kernels(mode):
     for select in dict(foreach=True), dict(foreach=False):
         ddp = dict(find_unused_parameters=True)
         ours = train(*sharded(mode, Net(unused=True), ddp=ddp, caution=True, **select))
         assert_same_training(ours, timm_run(Net(unused=True), caution=True))
 
 
-def reduce_scatter(mode):
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_reduce_scatter(mode):
     collectives.has_reduce_scatter = lambda group, device: True  # NCCL's path, which gloo also has
-    plain(mode)
+    test_plain(mode)
 
 
-def point_to_point(mode):
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_point_to_point(mode):
     p2p.SMALLEST_BYTES = 40  # so that the matrices travel like a real model's
     with mock.patch.object(p2p, "_swap", wraps=p2p._swap) as swaps:
-        for scenario in plain, unused, global_clip, mixed_dtypes_and_splits, edited_weights:
-            scenario(mode)
-        timing(mode, many_buckets=False)
+        test_plain(mode)
+        test_unused_parameters(mode)
+        test_mixed_dtypes_and_splits(mode)
+        test_edited_weights(mode)
+        if mode in STEP_LATER:
+            test_global_clip(mode)
+        test_timing(mode, many_buckets=False)
         if dist.get_world_size() == 3:
-            subgroups(mode)
+            test_subgroups(mode)
     assert swaps.called
 
 
-def subgroups(mode):
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_subgroups(mode):
     groups = [dist.new_group([0, 2]), dist.new_group([1])]
     group, options = groups[dist.get_rank() % 2], dict(lr=0.01 * (1 + dist.get_rank() % 2))
     ours = train(*sharded(mode, group=group, **options), group=group)
     assert_same_training(ours, timm_run(**options))
 
 
-def timing(mode, many_buckets=True):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_timing(mode, many_buckets=True):
     """The engine runs during backward only when asked to, and the weights wait for step()."""
     applied, apply = [], _FunctionalMars.apply
     _FunctionalMars.apply = lambda self, step: (applied.append(step), apply(self, step))
@@ -167,19 +185,22 @@ def timing(mode, many_buckets=True):
     _FunctionalMars.apply = apply
 
 
-def reloaded_before_step(mode):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", STEP_LATER)
+def test_reloaded_before_step(mode):
     """New state makes new tables, while the hook still holds the gradients under the old ones."""
-    if "in backward" not in mode:
-        ddp, ours = sharded(mode)
-        for step in range(9):
-            loss_of(ddp, *batch(step), step).backward()
-            ours.load_state_dict(ours.full_state_dict())
-            ours.step()
-            ours.zero_grad()
-        assert_same_training(ours, timm_run())
+    ddp, ours = sharded(mode)
+    for step in range(9):
+        loss_of(ddp, *batch(step), step).backward()
+        ours.load_state_dict(ours.full_state_dict())
+        ours.step()
+        ours.zero_grad()
+    assert_same_training(ours, timm_run())
 
 
-def edited_weights(mode):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_edited_weights(mode):
     (ddp, ours), alone = sharded(mode), Net()
     theirs = timm_optim().Mars(alone.parameters(), **OPTIONS)
     for step in range(3):
@@ -188,24 +209,6 @@ def edited_weights(mode):
         for model in ddp.module, alone:
             model.first.weight.data.clamp_(-0.1, 0.1)
     assert_same_training(ours, theirs)
-
-
-@pytest.mark.parametrize(
-    ("scenario", "world"),
-    [
-        (halves, 2),
-        (other_kernels, 3),
-        (reduce_scatter, 3),
-        (subgroups, 3),
-        (point_to_point, 2),
-        (point_to_point, 3),
-        (timing, 2),
-        (edited_weights, 2),
-        (reloaded_before_step, 2),
-    ],
-)
-def test_particulars(scenario, world):
-    ranks.run(world, in_every_mode, scenario)
 
 
 def test_without_a_process_group_it_is_one_rank():

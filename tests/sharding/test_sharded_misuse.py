@@ -2,9 +2,9 @@
 
 import os
 import time
+from datetime import timedelta
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from models import MODES, OPTIONS, Net, batch, loss_of, sharded, timm_run, train
@@ -28,7 +28,8 @@ def refused_step(ddp, optimizer, message):
     optimizer.zero_grad()
 
 
-def changed_gradients():
+@pytest.mark.ranks(2)
+def test_changed_gradients():
     def replace(ddp):
         ddp.module.gain.grad = ddp.module.gain.grad * 2
 
@@ -56,7 +57,8 @@ def changed_gradients():
                 assert_same_training(optimizer, timm_run())
 
 
-def stepping_in_backward():
+@pytest.mark.ranks(2)
+def test_stepping_in_backward():
     for options in dict(max_grad_norm=1.0), dict(exact=True):
         with pytest.raises(ValueError, match=f"{next(iter(options))}.*step_in_backward=False"):
             sharded("in backward", **options)
@@ -82,7 +84,8 @@ def stepping_in_backward():
         backward(ddp)
 
 
-def two_synced_backwards_add_up():
+@pytest.mark.ranks(2)
+def test_two_synced_backwards_add_up():
     ddp, optimizer = sharded("hook", ddp=dict(gradient_as_bucket_view=True))
     for step in range(9):
         for _ in range(2):
@@ -93,7 +96,8 @@ def two_synced_backwards_add_up():
     assert_same_training(optimizer, timm_run())
 
 
-def wrong_registration():
+@pytest.mark.ranks(2)
+def test_wrong_registration():
     ddp = DistributedDataParallel(Net())
     with pytest.raises(TypeError, match="DistributedDataParallel"):
         ShardedMars(ddp.parameters()).register_ddp(ddp.module)
@@ -119,7 +123,8 @@ def wrong_registration():
         train(ddp, ShardedMars(ddp.parameters()))
 
 
-def sparse_gradients():
+@pytest.mark.ranks(2)
+def test_sparse_gradients():
     for mode in MODES:
         ddp, optimizer = sharded(mode, torch.nn.Embedding(5, 3, sparse=True))
         with pytest.raises(RuntimeError, match="sparse gradients"):
@@ -127,7 +132,8 @@ def sparse_gradients():
             optimizer.step()
 
 
-def different_ranks():
+@pytest.mark.ranks(2)
+def test_different_ranks():
     rank = dist.get_rank()
     with pytest.raises(ValueError, match=r"rank 0 has lr=0.1 in group 0, but rank 1 has lr=0.2"):
         ShardedMars([torch.ones(2)], lr=0.1 * (1 + rank))
@@ -143,7 +149,8 @@ def different_ranks():
     assert len(optimizer.param_groups) == 1
 
 
-def uneven_inputs():
+@pytest.mark.ranks(2)
+def test_uneven_inputs():
     unsharded = []
     for cls in Mars, timm_optim().Mars:
         ddp = DistributedDataParallel(Net())
@@ -164,29 +171,18 @@ def uneven_inputs():
         assert_same_training(optimizer, timm_run(steps=2))
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        changed_gradients,
-        stepping_in_backward,
-        two_synced_backwards_add_up,
-        wrong_registration,
-        sparse_gradients,
-        different_ranks,
-        uneven_inputs,
-    ],
-)
-def test_on_two_ranks(scenario):
-    ranks.run(2, scenario)
-
-
-def lose_a_peer(mode, fault, after_backward, smallest_p2p):
+@pytest.mark.ranks(3, may_die=[1], timeout=40)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("after_backward", [False, True])
+@pytest.mark.parametrize("fault", ["dies", "stalls"])
+@pytest.mark.parametrize("smallest_p2p", [40, p2p.SMALLEST_BYTES])
+def test_a_lost_peer_raises_in_that_step(mode, fault, after_backward, smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     ddp, optimizer = sharded(mode)
     train(ddp, optimizer, 3)
     dist.barrier()
     if fault == "stalls":
-        dist.distributed_c10d._set_pg_timeout(ranks.timedelta(seconds=1))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
     if dist.get_rank() == 1:
         if after_backward:
             backward(ddp)
@@ -195,11 +191,3 @@ def lose_a_peer(mode, fault, after_backward, smallest_p2p):
     with pytest.raises(RuntimeError, match=r"Timed out|timeout|Connection|closed"):
         train(ddp, optimizer, 1)
     os._exit(0)
-
-
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("after_backward", [False, True])
-@pytest.mark.parametrize("fault", ["dies", "stalls"])
-@pytest.mark.parametrize("smallest_p2p", [40, p2p.SMALLEST_BYTES])
-def test_a_lost_peer_raises_in_that_step(mode, fault, after_backward, smallest_p2p):
-    ranks.run(3, lose_a_peer, mode, fault, after_backward, smallest_p2p, may_die=[1], timeout=40)
