@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,17 +200,6 @@ def test_a_run_folder_among_the_data_resumes(tmp_path):
     for steps in (1, 2):
         train_here(tiny(tmp_path, "books/runs/a", f"data.path={tmp_path}/books", f"steps={steps}"))
     assert saved(tmp_path / "books/runs/a") == ["step-00000001", "step-00000002"]
-
-
-def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
-    # The fixture is step 3 of this run on two ranks. Never write it again with a later release.
-    fixture = Path(__file__).with_name("checkpoint_format_1.zip")
-    shutil.unpack_archive(fixture, tmp_path / "run/checkpoints")
-    with pytest.raises(TrainError, match="cautious_decay=True contradicts"):  # a later key
-        train_here(tiny(tmp_path, "run", "model.width=4", "optimizer.cautious_decay=true"))
-    train_here(tiny(tmp_path, "run", "model.width=4"))
-    assert column(tmp_path / "run", "step") == [4, 5, 6]
-    assert column(tmp_path / "run") == pytest.approx([5.526327, 5.500836, 5.490583], rel=2e-6)
 
 
 @pytest.mark.parametrize("method", ["__init__", "add_scalar", "close"])

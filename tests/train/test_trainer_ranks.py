@@ -6,7 +6,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from trainer_runs import column, tiny, train_here
+from trainer_runs import column, tiny, train_all, train_here
 
 from dist_mars.bench.soak import first_difference, read_checkpoint
 from dist_mars.train import loop, step
@@ -20,12 +20,6 @@ JOBS = {
     "exact": ("optimizer.exact=true", ["auto", "sharded", "fsdp2"]),
     "adamw": ("optimizer=adamw optimizer.max_grad_norm=0.1", ["zero", "fsdp2"]),
 }
-
-
-def train_all(runs):
-    loop.plot_loss = lambda run_dir: None  # slower than these runs
-    for overrides in runs:
-        train_here(overrides)
 
 
 def assert_same_run(one, other):

@@ -47,6 +47,12 @@ def train_here(overrides):
     return train(load_config(overrides), world)
 
 
+def train_all(runs):
+    loop.plot_loss = lambda run_dir: None  # slower than these runs
+    for overrides in runs:
+        train_here(overrides)
+
+
 def column(run_dir, key="loss"):
     return [row[key] for row in read_metrics(run_dir) if key in row]
 

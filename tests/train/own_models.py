@@ -33,3 +33,17 @@ class Flat(nn.Embedding):
 
     def forward(self, tokens):
         return super().forward(tokens.flatten() if self.flatten else tokens)
+
+
+class Unusual(nn.Module):
+    """Has a table that is no `nn.Embedding`, and a head with more rows than there are tokens."""
+
+    def __init__(self, vocab_size, seq_len):
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, 2)
+        self.pos = nn.Parameter(torch.randn(seq_len, 2))
+        self.mix = nn.Linear(2, 2)
+        self.head = nn.Linear(2, vocab_size + 1, bias=False)
+
+    def forward(self, tokens):
+        return self.head(self.mix(self.table(tokens) + self.pos).tanh())

@@ -1,0 +1,57 @@
+"""Checkpoints of earlier releases. Never write the archives again with a later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import ranks
+import torch
+from safetensors.torch import load_file
+from trainer_runs import column, tiny, train_all, train_here, with_model
+
+from dist_mars.bench.soak import read_checkpoint
+from dist_mars.train.errors import TrainError
+
+GPT = "model.width=4 model.heads=2 model.layers=1"
+OWN = "model=custom model._target_=own_models.Unusual"
+# The archive has step 3 of each on two ranks, and the losses and weights that followed.
+RUNS = {
+    "mars_muon": f"{GPT} optimizer=mars_muon",
+    "mars_normuon": f"{GPT} optimizer=mars_normuon",
+    "own_mars_muon": (
+        f"{OWN} optimizer=mars_muon optimizer.decay_embeddings=false optimizer.weight_decay=1"
+    ),
+    "own_mars_normuon": f"{OWN} optimizer=mars_normuon",
+    "own_muon": f"{OWN} optimizer=muon",
+}
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resumed")
+    shutil.unpack_archive(Path(__file__).with_name("checkpoints_b243890.zip"), folder)
+    ranks.run(2, train_all, [with_model(folder, name, run) for name, run in RUNS.items()])
+    return folder
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_goes_on_as_its_release_would(resumed, name):
+    run = resumed / name
+    assert column(run, "step") == [4, 5, 6]
+    losses = json.loads((run / "losses_4_to_6.json").read_text())
+    assert column(run) == pytest.approx(losses, rel=2e-5)
+    # Newton-Schulz runs in bf16, where another CPU may round otherwise. A step moves by 1e-2.
+    weights = load_file(run / "step_6.safetensors")
+    torch.testing.assert_close(read_checkpoint(run)["model"], weights, rtol=0, atol=2e-4)
+
+
+def test_a_checkpoint_of_format_version_1_resumes(tmp_path, one_rank):
+    # The fixture is step 3 of this run on two ranks.
+    fixture = Path(__file__).with_name("checkpoint_format_1.zip")
+    shutil.unpack_archive(fixture, tmp_path / "run/checkpoints")
+    with pytest.raises(TrainError, match="cautious_decay=True contradicts"):  # a later key
+        train_here(tiny(tmp_path, "run", "model.width=4", "optimizer.cautious_decay=true"))
+    train_here(tiny(tmp_path, "run", "model.width=4"))
+    assert column(tmp_path / "run", "step") == [4, 5, 6]
+    assert column(tmp_path / "run") == pytest.approx([5.526327, 5.500836, 5.490583], rel=2e-6)
