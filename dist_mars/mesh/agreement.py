@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -27,19 +27,38 @@ def together(
     """
     if not groups:
         return action()
-    failure, lines = None, []
-    try:
+    with agreeing(groups, subject, params) as lines:
         result = action()
-        lines = describe(result)
+        lines += describe(result)
+    return result
+
+
+@contextlib.contextmanager
+def agreeing(
+    groups: Sequence[dist.ProcessGroup],
+    subject: str = "",
+    params: Any = (),
+    relayed: tuple[type[Exception], ...] = (),
+) -> Iterator[list[str]]:
+    """`together` for a block, which adds its description to the list that it is given.
+
+    An error of a `relayed` type reaches the other ranks as it is, and any other as a ValueError.
+    """
+    failure = told = None
+    lines: list[str] = []
+    try:
+        yield lines
     except Exception as error:
-        failure = error
+        failure = told = error
+        if not isinstance(error, relayed):
+            told = ValueError(f"on rank {dist.get_rank()}: {error}")
     digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()
-    reports = gather_objects((failure and str(failure), digest), groups, params)
+    reports = gather_objects((told, digest), groups, params)
     if failure is not None:
         raise failure
-    for rank, (message, _) in reports.items():
-        if message is not None:
-            raise ValueError(f"on rank {rank}: {message}")
+    for theirs, _ in reports.values():
+        if theirs is not None:
+            raise theirs
 
     first = min(reports)
     odd = [rank for rank in reports if reports[rank][1] != reports[first][1]]
@@ -53,7 +72,6 @@ def together(
             f"the ranks differ in {subject}. The first difference: "
             f"rank {first} has {ours}, but rank {odd[0]} has {theirs}"
         )
-    return result
 
 
 def gather_objects(value: Any, groups: Sequence[dist.ProcessGroup], params: Any) -> dict[int, Any]:

@@ -1,6 +1,7 @@
 """How the trainer tells its user that something is wrong."""
 
 import errno
+import os
 import re
 import sys
 import threading
@@ -78,6 +79,12 @@ def exit_status(error: TrainError | OSError) -> int:
     return EXIT_REFUSED if error.errno in (errno.ENAMETOOLONG, errno.ELOOP) else 1
 
 
+def report(error: TrainError | OSError) -> int:
+    """Shows the error, and returns the exit status."""
+    print(f"error: {error}", file=sys.stderr)
+    return exit_status(error)
+
+
 @contextmanager
 def explaining() -> Iterator[None]:
     """Turns the errors of torch that the user can mend into one line."""
@@ -93,3 +100,9 @@ def explaining() -> Iterator[None]:
 
 def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def warn_once(message: str) -> None:
+    """For what every rank finds out: one speaks."""
+    if os.environ.get("RANK", "0") == "0":
+        warn(message)

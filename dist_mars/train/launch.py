@@ -8,10 +8,9 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -23,12 +22,14 @@ from dist_mars.train.errors import (
     Console,
     TrainError,
     exit_status,
-    warn,
+    report,
+    warn_once,
 )
 from dist_mars.train.settings.config import help_text, load_config
 from dist_mars.train.settings.schema import Config
 from dist_mars.train.world import (
     check_gpu_count,
+    cores,
     join_world,
     ranks_on_this_node,
     started_as_rank,
@@ -54,8 +55,7 @@ def launch(args: list[str]) -> int:
             return sweep.run(overrides, _start_ranks)
         return _start_ranks(load_config(overrides), overrides)
     except (TrainError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return exit_status(error)
+        return report(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
@@ -63,26 +63,14 @@ def launch(args: list[str]) -> int:
 def _start_ranks(cfg: Config, overrides: list[str]) -> int:
     nproc = cfg.nproc or (torch.cuda.device_count() if uses_gpus(cfg) else 2)
     check_gpu_count(cfg, nproc)
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with _environment(
-        OMP_NUM_THREADS=max(1, cores // nproc),
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, cores() // nproc)),
         # How long the ranks get to save after a signal, on the releases of torch that let us say.
-        TORCH_ELASTIC_SHUTDOWN_TIMEOUT=round(cfg.timeout_seconds),
-    ):
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(round(cfg.timeout_seconds)),
+    }
+    # For this job alone: the next one of a sweep may need other values.
+    with patch.dict(os.environ, {**defaults, **os.environ}):
         return _torchrun(nproc, overrides)
-
-
-@contextmanager
-def _environment(**defaults: int) -> Iterator[None]:
-    """Sets what the user has not, for one job: the next one of a sweep may need other values."""
-    unset = {name: str(value) for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(unset)
-    try:
-        yield
-    finally:
-        for name in unset:
-            del os.environ[name]
 
 
 def _torchrun(nproc: int, overrides: list[str]) -> int:
@@ -146,8 +134,10 @@ def _be_a_rank(overrides: list[str], multirun: bool) -> int:
         cfg = load_config(overrides)
         asked, cfg.nproc = cfg.nproc, ranks_on_this_node()
         world = join_world(cfg)
-        if world.rank == 0 and asked not in (None, cfg.nproc or world.size):
-            warn(f"nproc={asked} is ignored: this job was started with WORLD_SIZE={world.size}")
+        if asked not in (None, cfg.nproc or world.size):
+            warn_once(
+                f"nproc={asked} is ignored: this job was started with WORLD_SIZE={world.size}"
+            )
         progress = train(cfg, world)
     except (TrainError, OSError) as error:
         _fail(f"error: {error}", exit_status(error))

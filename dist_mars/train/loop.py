@@ -2,14 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from dist_mars.train.checkpoints.manifest import Progress, checkpoints_in, run_of
 from dist_mars.train.checkpoints.run_folder import claim, new_run_dir
@@ -17,7 +15,8 @@ from dist_mars.train.checkpoints.store import Checkpoints
 from dist_mars.train.data.batches import train_batch, val_batches
 from dist_mars.train.data.corpus import Corpus, load_corpus
 from dist_mars.train.errors import Diverged, TrainError, explaining, warn
-from dist_mars.train.metrics import Metrics, Row, plot_loss, replace_file
+from dist_mars.train.files import replace_file
+from dist_mars.train.metrics import Metrics, Row, plot_loss
 from dist_mars.train.models.build import build_model
 from dist_mars.train.models.costs import check_fits
 from dist_mars.train.settings.config import flatten, to_yaml
@@ -41,14 +40,14 @@ def train(cfg: Config, world: World) -> Progress:
         # so that a refusal leaves none behind.
         given = Path(cfg.run_dir).expanduser().absolute() if cfg.run_dir is not None else None
         claimed = None
-        with _failing_together(world):
+        with world.together():
             if world.rank == 0 and given is not None and given.exists():
                 claim(claimed := given, stack)
             elif world.rank == 0:  # before the corpus is tokenized, which may take hours
                 for key in ("init_from", "branch_from"):
                     if (origin := getattr(cfg, key)) is not None:
                         checkpoints_in(origin, f"{key}={origin}")
-        with _failing_together(world):
+        with world.together():
             blueprint = build_model(cfg)
             check_fits(blueprint.model, blueprint.vocab_size, cfg, world.device, world.size)
         # Here a rank fails at once: the next one would spend as long to reach the same bad row.
@@ -57,18 +56,18 @@ def train(cfg: Config, world: World) -> Progress:
         _check_ranks_agree(cfg, fingerprint, world)
         cfg = replace(cfg, autocast=uses_autocast(cfg, world))
         strategy = Strategy(cfg, blueprint, world)
-        with _failing_together(world):
+        with world.together():
             if world.rank == 0 and claimed is None:
-                claim(claimed := given or new_run_dir(), stack)
+                claim(claimed := given or new_run_dir().absolute(), stack)
         run_dir = world.gather(claimed or Path())[0]
         cfg = replace(cfg, run_dir=str(run_dir))
 
         checkpoints = Checkpoints(cfg, run_dir, fingerprint, strategy, world)
         progress = checkpoints.start()
-        must_stop = stack.enter_context(_agreed_stop(cfg))
+        must_stop = stack.enter_context(stop_requests(cfg.timeout_seconds))
         chosen = summary(cfg, world, strategy, corpus, progress.step, checkpoints.source)
         metrics = None
-        with _failing_together(world):
+        with world.together():
             if world.rank == 0:
                 if cfg.log.progress:
                     print(chosen, flush=True)
@@ -191,34 +190,6 @@ def _trouble(cfg: Config, progress: Progress, row: Row) -> str | None:
         if not math.isfinite(row.get(key, 0)):
             return f"{key} is {row[key]}"
     return None
-
-
-@contextmanager
-def _agreed_stop(cfg: Config) -> Iterator[Callable[[], bool]]:
-    """Whether any rank was asked to stop. The hosts vote among themselves, so no GPU is awaited."""
-    hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=cfg.timeout_seconds))
-    with stop_requests() as requested:
-
-        def vote() -> bool:
-            votes = torch.tensor(int(requested()))
-            dist.all_reduce(votes, group=hosts)
-            return bool(votes)
-
-        yield vote
-    dist.destroy_process_group(hosts)
-
-
-@contextmanager
-def _failing_together(world: World) -> Iterator[None]:
-    """For work without collectives: if it fails on one rank, all ranks raise that error."""
-    failure = None
-    try:
-        with explaining():
-            yield
-    except (TrainError, OSError) as error:
-        failure = error
-    if first := next(filter(None, world.gather(failure)), None):
-        raise failure or first
 
 
 def uses_autocast(cfg: Config, world: World) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from dist_mars.train.errors import warn
+from dist_mars.train.files import replace_file
 from dist_mars.train.settings.schema import Config
 
 Row = dict[str, Any]
@@ -29,19 +30,6 @@ def read_metrics(run_dir: Path) -> list[Row]:
         if isinstance(row, dict) and "step" in row:
             rows.append(row)
     return rows
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Leaves the old file whole if the new one cannot be written."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with open(partial, "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class Metrics:

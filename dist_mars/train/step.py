@@ -91,7 +91,8 @@ def validate(model: nn.Module, batches: Iterable[MicroBatch], cfg: Config, world
     model.eval()
     total = torch.stack([_losses(model, micro, cfg, world)[0] for micro in batches]).sum()
     model.train()
-    return world.sum(total)[0]
+    dist.all_reduce(total)
+    return total.item()
 
 
 def _clip_and_step(strategy: Strategy, cfg: Config, world: World) -> Tensor:

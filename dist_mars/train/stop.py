@@ -4,7 +4,9 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -12,7 +14,9 @@ _PARENT = os.getppid()
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
+def stop_requests(timeout_seconds: float) -> Iterator[Callable[[], bool]]:
+    """Whether any rank was asked to stop. The hosts vote among themselves, so no GPU is awaited."""
+    hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
     received: list[int] = []
     previous = {
         number: signal.signal(number, lambda number, _: received.append(number))
@@ -21,8 +25,15 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     # A torchrun that was killed outright signals nobody, but its ranks get a new parent. Any other
     # parent, such as a shell that put the rank in the background, is free to leave.
     under_torchrun = dist.is_torchelastic_launched()
+
+    def vote() -> bool:
+        votes = torch.tensor(len(received) + (under_torchrun and os.getppid() != _PARENT))
+        dist.all_reduce(votes, group=hosts)
+        return bool(votes)
+
     try:
-        yield lambda: bool(received) or (under_torchrun and os.getppid() != _PARENT)
+        yield vote
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+    dist.destroy_process_group(hosts)

@@ -1,8 +1,7 @@
 """Spreads a model and its optimizer over the ranks, in the way that `strategy` names."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from dist_mars.train.errors import TrainError
 from dist_mars.train.models.build import Blueprint, compile_and_checkpoint, untied_blocks
 from dist_mars.train.models.costs import flops_per_token, peak_flops
 from dist_mars.train.models.weights import allocate
-from dist_mars.train.settings.optimizers import OptimizerPlan, low_precision, plan_optimizers
+from dist_mars.train.settings.optimizers import Group, OptimizerPlan, low_precision, plan_optimizers
 from dist_mars.train.settings.schema import Config
 from dist_mars.train.world import World
 
@@ -25,7 +24,7 @@ class Strategy:
     """`model` has the plain parameter names. `wrapped` is the one to call in training."""
 
     def __init__(self, cfg: Config, blueprint: Blueprint, world: World) -> None:
-        self.name = cfg.strategy.name
+        self._cfg, self.name = cfg, cfg.strategy.name
         self.model = model = blueprint.model
         if self.name == "fsdp2":
             _shard_model(model, cfg, world)
@@ -47,7 +46,11 @@ class Strategy:
                 gradient_as_bucket_view=True,
                 find_unused_parameters=cfg.model.find_unused_parameters,
             )
-        self.optimizers = [self._build(plan) for plan in plan_optimizers(cfg.optimizer, model)]
+
+    def build_optimizers(self, groups: list[Group]) -> None:
+        """Call it once, when it is known whether the groups are a checkpoint's."""
+        cfg, self.groups = self._cfg, groups
+        self.optimizers = list(map(self._build, plan_optimizers(cfg.optimizer, self.model, groups)))
         # MARS clips and skips inside its step, unless ZeRO shows it only some of the tensors.
         first = self.optimizers[0]
         self.guarding_optimizer = first if isinstance(first, (Mars, ShardedMars)) else None
@@ -65,11 +68,9 @@ class Strategy:
         """The optimizers that hold this rank's state."""
         return [getattr(optimizer, "optim", optimizer) for optimizer in self.optimizers]
 
-    @contextmanager
-    def accumulating(self, more_to_come: bool) -> Iterator[None]:
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager:
         # FSDP2 reduces after every pass: holding back would keep whole gradients on each rank.
-        with self.wrapped.no_sync() if more_to_come and self.name != "fsdp2" else nullcontext():
-            yield
+        return self.wrapped.no_sync() if more_to_come and self.name != "fsdp2" else nullcontext()
 
     def _build(self, plan: OptimizerPlan) -> Optimizer:
         if self.name.startswith("sharded"):

@@ -5,8 +5,6 @@ import math
 import re
 import signal
 import sys
-import tempfile
-import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +12,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
-from dist_mars.train.errors import EXIT_REFUSED, Console, TrainError, exit_status, warn
+from dist_mars.train.checkpoints.run_folder import new_run_dir
+from dist_mars.train.errors import EXIT_REFUSED, Console, TrainError, report, warn
 from dist_mars.train.metrics import read_metrics
-from dist_mars.train.settings.config import CONFIG_DIR, PATH_KEYS, load_config
+from dist_mars.train.settings.config import CONFIG_DIR, PATH_KEYS, literal, load_config
 from dist_mars.train.settings.schema import Config
 
 MAX_JOBS = 1000
@@ -41,7 +40,7 @@ def run(overrides: list[str], start: Callable[[Config, list[str]], int]) -> int:
 
     jobs = _check_jobs(overrides)
     console = Console(sys.stdout)
-    root = _new_folder() if any(job.cfg and job.cfg.run_dir is None for job in jobs) else None
+    root = new_run_dir() if any(job.cfg and job.cfg.run_dir is None for job in jobs) else None
     stopped = 0
     try:
         for number, job in enumerate(jobs, start=1):
@@ -50,10 +49,9 @@ def run(overrides: list[str], start: Callable[[Config, list[str]], int]) -> int:
             job.folder = Path(job.cfg.run_dir or root or "").expanduser() / _folder_name(job.name)
             print(f"job {number} of {len(jobs)}: {job.name}", file=console, flush=True)
             try:
-                job.status = start(job.cfg, [*job.overrides, f"run_dir={_literal(job.folder)}"])
+                job.status = start(job.cfg, [*job.overrides, f"run_dir={literal(job.folder)}"])
             except (TrainError, OSError) as error:
-                print(f"error: {error}", file=sys.stderr)
-                job.status = exit_status(error)
+                job.status = report(error)
             if job.status > 128:
                 stopped = job.status
                 break
@@ -138,25 +136,12 @@ def _check_jobs(overrides: list[str]) -> list[Job]:
     return jobs
 
 
-def _new_folder() -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
-    folder.chmod(Path("runs").stat().st_mode)
-    return Path("runs", folder.name)
-
-
 def _folder_name(job: str) -> str:
     """Values name a folder, not a number, so that a sweep that has grown still finds its runs."""
     name = quote(job, safe="=,+", errors="surrogateescape")
     if len(name) <= MAX_NAME:
         return name
     return f"{name[:MAX_NAME]}-{zlib.crc32(name.encode()):08x}"
-
-
-def _literal(path: Path) -> str:
-    """Quoted for Hydra, and escaped for OmegaConf, which has resolved it once already."""
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(path))
-    return QuotedString(text, Quote.single).with_quotes()
 
 
 def _table(jobs: list[Job]) -> str:

@@ -4,7 +4,8 @@ import json
 import os
 import socket
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from ipaddress import ip_address
@@ -15,7 +16,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from dist_mars.train.errors import TrainError, warn
+from dist_mars.mesh.agreement import agreeing
+from dist_mars.train.errors import TrainError, explaining, warn
 from dist_mars.train.settings.schema import Config
 
 T = TypeVar("T")
@@ -34,10 +36,17 @@ class World:
         dist.all_gather_object(values, value, group)
         return values
 
-    def sum(self, loss: torch.Tensor, *counts: float) -> list[float]:
-        totals = torch.cat([loss.reshape(1), loss.new_tensor(counts)])
-        dist.all_reduce(totals)
-        return totals.tolist()
+    @contextmanager
+    def together(self, group: Any = None) -> Iterator[None]:
+        """For work without collectives: if it fails on one rank, it fails on all."""
+        group = group or dist.group.WORLD
+        with agreeing([group], relayed=(TrainError, OSError)), explaining():
+            yield
+
+
+def cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def uses_gpus(cfg: Config) -> bool:
@@ -135,7 +144,9 @@ def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
             keep_on_loopback()
             return
         address = _address_towards(peer)
-    if address and (interface := _interfaces().get(address)):
+    found = psutil.net_if_addrs()
+    names = {entry.address.partition("%")[0]: name for name in found for entry in found[name]}
+    if address and (interface := names.get(address)):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
     else:
         warn("found no interface that reaches the other nodes; set GLOO_SOCKET_IFNAME")
@@ -158,12 +169,6 @@ def _address_towards(host: str) -> str | None:
             address = ip_address(probe.getsockname()[0].partition("%")[0])
             return None if address.is_loopback else str(address)
     return None
-
-
-def _interfaces() -> dict[str, str]:
-    """The name of the interface that has each address."""
-    found = psutil.net_if_addrs()
-    return {entry.address.partition("%")[0]: name for name in found for entry in found[name]}
 
 
 def _use_own_triton_cache(rank: int) -> None:

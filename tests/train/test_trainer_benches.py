@@ -78,6 +78,7 @@ def test_nesterov_arms_give_adamw_its_own_beta1():
     assert ours.param_groups[0]["betas_1d"] == adamw.param_groups[0]["betas"] == (0.95, 0.99)
 
 
+@pytest.mark.slow
 def test_convergence_reports_and_resumes(tmp_path, capsys):
     out = tmp_path / "out"
     options = ["--arms=muon,mars", "--beta1=0.9", "--seeds=2", "--workers=1", f"--out={out}"]
@@ -112,6 +113,7 @@ def test_the_manuals_studies_name_arms_and_options_that_exist():
             load_config(Run("gpt", arm, 0.1, 0.9, 0).overrides(args.overrides))
 
 
+@pytest.mark.slow
 def test_soak_with_one_kill(tmp_path, capsys):
     run = tiny(tmp_path, "unused", "nproc=1", "steps=60", "checkpoint.every=10")
     cli.main(

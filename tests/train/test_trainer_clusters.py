@@ -43,6 +43,7 @@ if [ "$RANK" = 0 ]; then wait $!; fi
 """
 
 
+@pytest.mark.slow
 def test_two_debian_nodes_train_as_one_job(tmp_path, monkeypatch):
     script = tmp_path / "node.sh"
     script.write_text(NODE)
@@ -118,10 +119,10 @@ def test_rank_5_finds_its_gpu(monkeypatch, environment, gpus, index):
 
 
 @pytest.mark.parametrize("environment", [{}, {"TORCHELASTIC_RUN_ID": "job"}])
-def test_only_torchruns_ranks_stop_when_their_parent_leaves(monkeypatch, environment):
+def test_only_torchruns_ranks_stop_when_their_parent_leaves(monkeypatch, one_rank, environment):
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(stop, "_PARENT", -1)
-    with stop.stop_requests() as requested:
+    with stop.stop_requests(30) as requested:
         assert requested() == bool(environment)
 
 

@@ -4,14 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import own_models
 import pytest
+import torch
 from trainer_runs import ROOT
 
 from dist_mars import cli
 from dist_mars.train import launch, sweep
+from dist_mars.train.errors import TrainError
 from dist_mars.train.models.gpt import GPT
 from dist_mars.train.settings.config import CONFIG_DIR, flatten, load_config
-from dist_mars.train.settings.optimizers import plan_optimizers
+from dist_mars.train.settings.optimizers import choose_groups, plan_optimizers
 from dist_mars.train.settings.schedule import learning_rate
 
 PAGES = [ROOT / "docs" / name for name in ("trainer.md", "data.md", "cluster.md")]
@@ -68,6 +71,8 @@ def run_cli(capsys, *words):
         ("model=tiny_llama model.pretrained=true", "needs a model.name"),
         ("model.heads=5", "multiple of model.heads=5"),
         ("data.encoding=klingon", "not a text encoding"),
+        ("data.token_dtype=float16", "data.token_dtype=float16: must be one of uint8"),
+        ("data.text_field=", "or null to read files raw"),
         ("recipe=gpt2_small", "data.path needs a value"),
         ("optimizer=mars_paper strategy=sharded_backward", "Use strategy=sharded_reduce"),
         ("optimizer.exact=true strategy=zero", "cannot do optimizer.exact"),
@@ -109,24 +114,42 @@ def test_the_recipe_has_the_papers_optimizer_settings():
     assert (cfg.batch_size, cfg.model.seq_len, cfg.model.width) == (480, 1024, 768)
 
 
-def test_mars_m_gives_embeddings_and_head_to_adamw():
-    cfg = load_config(["optimizer=mars_muon"])
-    model = GPT(cfg.model)
-    (plan,) = plan_optimizers(cfg.optimizer, model)
-    groups = plan.cls(plan.groups, **plan.options).param_groups
-    assert [group["mars_type"] for group in groups] == ["muon", "adamw"]
-    assert set(groups[1]["params"]) == {model.head.weight, model.positions.weight}
-
-
-def treatments(*overrides):
-    """The options that each of the GPT's parameters gets, by its name."""
+def treatments(*overrides, model=None):
+    """The options that each parameter gets, by its name. The default is the GPT."""
     cfg = load_config(list(overrides))
-    model = GPT(cfg.model)
+    model = model or GPT(cfg.model)
     names = {p: name for name, p in model.named_parameters()}
-    built = [
-        plan.cls(plan.groups, **plan.options) for plan in plan_optimizers(cfg.optimizer, model)
-    ]
+    plans = plan_optimizers(cfg.optimizer, model, choose_groups(cfg.optimizer, model))
+    built = [plan.cls(plan.groups, **plan.options) for plan in plans]
     return {names[p]: group for opt in built for group in opt.param_groups for p in group["params"]}
+
+
+def test_mars_m_gives_embeddings_and_head_to_adamw():
+    groups = treatments("optimizer=mars_muon")
+    others = {name: g["mars_type"] for name, g in groups.items() if g["mars_type"] != "muon"}
+    assert others == {"tokens.weight": "adamw", "positions.weight": "adamw"}
+
+
+@pytest.mark.parametrize(
+    ("override", "key", "value", "expected"),
+    [
+        ("optimizer=mars_muon", "mars_type", "adamw", "pos table.weight head.weight"),
+        ("optimizer.embedding_gamma=0.5", "gamma", 0.5, "pos table.weight head.weight"),
+        ("optimizer.decay_embeddings=false", "weight_decay", 0, "pos table.weight"),
+        ("optimizer=muon", "nesterov", True, "mix.weight"),
+    ],
+)
+def test_embeddings_and_heads_are_those_of_param_groups(override, key, value, expected):
+    groups = treatments(override, model=own_models.Unusual(8, 4))
+    assert {name for name in groups if groups[name].get(key) == value} == set(expected.split())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_is_refused_only_where_its_layers_must_be_told_apart():
+    model = torch.jit.script(own_models.Unusual(8, 4))
+    assert treatments(model=model).keys() == dict(model.named_parameters()).keys()
+    with pytest.raises(TrainError, match=r"TorchScript hides .* optimizer=mars"):
+        treatments("optimizer=mars_muon", model=model)
 
 
 def test_normuon_splits_qkv_and_spares_the_embeddings():
@@ -194,6 +217,7 @@ def test_help(capsys):
     assert status == 2 and "unknown command: bench nothing" in err
 
 
+@pytest.mark.slow
 def test_documented_commands_compose():
     text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
     commands = re.findall(

@@ -26,17 +26,14 @@ RUN_ELSEWHERE = r"^(make|pip) |dist-mars bench|dcp_to_torch"
 PAGES = [page for page in manual.PAGES if page.name != "pretraining.md" and manual.commands(page)]
 
 
-def shortened(overrides):
-    steps = max(load_config(overrides).steps // 500, 1)
-    return [*overrides, *SMALL.split(), f"steps={2 * steps}"]
-
-
 def few_ranks(nproc, overrides):
     """Stands in for torchrun, which takes longer to start than these take to run."""
-    if load_config(overrides).strategy.replicas > 1:
-        ranks.run(nproc, in_folder, os.getcwd(), shortened(overrides))
+    cfg = load_config(overrides)
+    shortened = [*overrides, *SMALL.split(), f"steps={2 * max(cfg.steps // 500, 1)}"]
+    if cfg.strategy.replicas > 1:
+        ranks.run(nproc, in_folder, os.getcwd(), shortened)
     else:
-        assert train_here(shortened(overrides)).step > 0
+        assert train_here(shortened).step > 0
     return 0
 
 
@@ -60,6 +57,7 @@ def write_the_users_files():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_commands_run(page, tmp_path, monkeypatch, one_rank):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "manual-cache"))

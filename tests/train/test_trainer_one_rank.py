@@ -1,6 +1,7 @@
 """The loop and its checkpoints, in this process."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -9,12 +10,12 @@ import signal
 import numpy as np
 import pytest
 import torch
-from trainer_runs import TEXT, before_step, column, save_llmc, saved, tiny, train_here
+from filelock import FileLock
+from trainer_runs import TEXT, before_step, column, llmc, saved, tiny, train_here
 
 from dist_mars.bench.soak import first_difference, read_checkpoint
 from dist_mars.train import loop
 from dist_mars.train.errors import Diverged, TrainError, exit_status
-from dist_mars.train.locks import locked
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -46,16 +47,16 @@ def test_a_run_stopped_in_warm_up_ends_bit_equal(tmp_path, monkeypatch, override
     assert last < first
 
 
-def test_the_same_tokens_give_the_same_loss_in_each_form(tmp_path):
+@pytest.mark.parametrize("name", ["bare.bin", "array.npy", "shard_*.bin"])
+def test_the_same_tokens_give_the_same_loss_in_each_form(tmp_path, name):
     tokens = np.frombuffer(TEXT.encode(), np.uint8)
     tokens.astype("<u2").tofile(tmp_path / "bare.bin")
     np.save(tmp_path / "array.npy", tokens.astype(np.int32))
-    save_llmc(tmp_path / "shard_0.bin", tokens[:1001])
-    save_llmc(tmp_path / "shard_1.bin", tokens[1001:])
+    (tmp_path / "shard_0.bin").write_bytes(llmc(tokens[:1001]))
+    (tmp_path / "shard_1.bin").write_bytes(llmc(tokens[1001:]))
     train_here(tiny(tmp_path, "text"))
-    for index, name in enumerate(["bare.bin", "array.npy", "shard_*.bin"]):
-        train_here(tiny(tmp_path, str(index), f"data.path={tmp_path / name}"))
-        assert first_difference(tmp_path / "text", tmp_path / str(index)) is None
+    train_here(tiny(tmp_path, "tokens", f"data.path={tmp_path / name}"))
+    assert first_difference(tmp_path / "text", tmp_path / "tokens") is None
 
 
 def flip_a_bit(path):
@@ -85,6 +86,7 @@ def edit_manifest(folder, old, new):
         lambda folder: edit_manifest(folder, '"format_version": 1', '"format_version": 3'),
         lambda folder: edit_manifest(folder, '"checksum"', '"checksul"'),
     ],
+    ids=["bit", "missing", "cut", "unreadable", "edited", "version", "no checksum"],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, damage):
     train_here(tiny(tmp_path, "run"))
@@ -110,7 +112,7 @@ def test_what_contradicts_a_checkpoint_is_refused_and_changes_nothing(tmp_path):
     ]:
         with pytest.raises(TrainError, match=message):
             train_here(tiny(tmp_path, "run", override))
-    with locked(tmp_path / "run/.lock"), pytest.raises(TrainError, match="a run is using"):
+    with FileLock(tmp_path / "run/.lock"), pytest.raises(TrainError, match="a run is using"):
         train_here(tiny(tmp_path, "run"))
     assert all(path.read_bytes() == content for path, content in files.items())
 
@@ -126,6 +128,18 @@ def test_what_contradicts_a_checkpoint_is_refused_and_changes_nothing(tmp_path):
         manifest.unlink()
     with pytest.raises(TrainError, match=r"no checkpoint .* is whole"):
         train_here(tiny(tmp_path, "run"))
+
+
+@pytest.mark.parametrize("code", ["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
+def test_a_file_system_without_locks_trains_and_starts_again(tmp_path, monkeypatch, code):
+    def flock(*args):
+        raise OSError(getattr(errno, code), "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    for steps in (1, 2):  # without a checkpoint, only the lock file marks the folder as a run's
+        assert (
+            train_here(tiny(tmp_path, "run", f"steps={steps}", "checkpoint.keep=0")).step == steps
+        )
 
 
 def test_a_full_disk_never_costs_the_last_good_checkpoint(tmp_path, monkeypatch, capsys):

@@ -25,6 +25,7 @@ from dist_mars.bench.soak import first_difference
 from dist_mars.train import launch
 from dist_mars.train.checkpoints.manifest import complete_checkpoints
 
+pytestmark = pytest.mark.slow
 DIST_MARS = Path(sys.executable).with_name("dist-mars")
 
 

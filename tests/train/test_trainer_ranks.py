@@ -6,12 +6,12 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from trainer_runs import column, tiny, train_all, train_here
+from trainer_runs import column, tiny, train_all
 
 from dist_mars.bench.soak import first_difference, read_checkpoint
 from dist_mars.train import loop, step
-from dist_mars.train.errors import TrainError
 
+pytestmark = pytest.mark.slow
 STRATEGIES = ["sharded_backward", "sharded_reduce", "sharded", "ddp", "zero", "fsdp2"]
 # Each job, and the strategies that can do it. The clip is low enough to act.
 JOBS = {
@@ -20,6 +20,7 @@ JOBS = {
     "exact": ("optimizer.exact=true", ["auto", "sharded", "fsdp2"]),
     "adamw": ("optimizer=adamw optimizer.max_grad_norm=0.1", ["zero", "fsdp2"]),
 }
+CASES = [(job, name) for job, (_, names) in JOBS.items() for name in names]
 
 
 def assert_same_run(one, other):
@@ -42,14 +43,16 @@ def from_step_3(source, target):
     shutil.rmtree(target / "checkpoints/step-00000006")
 
 
-def test_strategies_and_rank_counts_agree_and_share_checkpoints(tmp_path):
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("jobs")
+
     def run(job, name, *overrides):
         return tiny(tmp_path, f"{job}-{name}", *JOBS[job][0].split(), *overrides)
 
     ranks.run(1, train_all, [run(job, "one", "strategy=ddp") for job in JOBS])
-    cases = [(job, name) for job, (_, names) in JOBS.items() for name in names]
     # Five sequences, one at a time, split as 3 + 2: the second rank's last pass is empty.
-    two = [run(job, f"2{name}", f"strategy={name}", "micro_batch_size=1") for job, name in cases]
+    two = [run(job, f"2{name}", f"strategy={name}", "micro_batch_size=1") for job, name in CASES]
     ranks.run(2, train_all, two)
 
     # Three ranks go on from two, each with the next strategy's checkpoint.
@@ -59,11 +62,17 @@ def test_strategies_and_rank_counts_agree_and_share_checkpoints(tmp_path):
             from_step_3(tmp_path / f"{job}-2{source}", tmp_path / f"{job}-3{name}")
             three.append(run(job, f"3{name}", f"strategy={name}"))
     ranks.run(3, train_all, three)
+    return tmp_path
 
-    assert_same_run(tmp_path / "mars-one", tmp_path / "mars-fresh")
-    for job, name in cases:
-        for count in (2, 3):
-            assert_same_run(tmp_path / f"{job}-one", tmp_path / f"{job}-{count}{name}")
+
+def test_three_ranks_give_the_run_of_one(jobs):
+    assert_same_run(jobs / "mars-one", jobs / "mars-fresh")
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize(("job", "strategy"), CASES)
+def test_strategies_and_rank_counts_agree_and_share_checkpoints(jobs, job, strategy, count):
+    assert_same_run(jobs / f"{job}-one", jobs / f"{job}-{count}{strategy}")
 
 
 def test_a_run_goes_in_and_out_of_8_bit_state(tmp_path):
@@ -87,18 +96,25 @@ def test_a_run_goes_in_and_out_of_8_bit_state(tmp_path):
         assert error.norm() < 0.1 * entry["exp_avg"].norm(), name
 
 
-def test_normuon_resumes_from_each_strategy_under_the_next(tmp_path):
+@pytest.fixture(scope="module")
+def normuon(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("normuon")
+
     def run(name, strategy):
         recipe = "optimizer=mars_normuon", "optimizer.max_grad_norm=null"  # to step in backward
         return tiny(tmp_path, name, *recipe, f"strategy={strategy}")
 
     ranks.run(2, train_and_resume, tmp_path, [(run(s, s), run(f"{s}-on", s)) for s in STRATEGIES])
-    expected = read_checkpoint(tmp_path / "ddp")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", [*STRATEGIES, *(f"{s}-on" for s in STRATEGIES)])
+def test_normuon_resumes_from_each_strategy_under_the_next(normuon, name):
+    expected = read_checkpoint(normuon / "ddp")
     assert expected["optimizer"]["blocks.0.qkv.weight"]["row_sq"].numel() == 48
-    for name in (*STRATEGIES, *(f"{s}-on" for s in STRATEGIES)):
-        # Newton-Schulz runs in bf16, where a last bit of the momentum can flip a rounding.
-        torch.testing.assert_close(read_checkpoint(tmp_path / name), expected, rtol=0, atol=1e-3)
-        assert column(tmp_path / name) == pytest.approx(column(tmp_path / "ddp"), rel=1e-4)
+    # Newton-Schulz runs in bf16, where a last bit of the momentum can flip a rounding.
+    torch.testing.assert_close(read_checkpoint(normuon / name), expected, rtol=0, atol=1e-3)
+    assert column(normuon / name) == pytest.approx(column(normuon / "ddp"), rel=1e-4)
 
 
 def train_and_resume(folder, runs):
@@ -111,7 +127,7 @@ def train_and_resume(folder, runs):
     train_all(second)
 
 
-def poisoned_runs(runs, mismatched):
+def poisoned_runs(runs):
     def train_step(strategy, batch, cfg, world, number):
         if number == 2 and world.rank == 1:
             batch[0].share = float("inf")
@@ -121,19 +137,23 @@ def poisoned_runs(runs, mismatched):
 
     loop.train_step = train_step
     train_all(runs)
-    with pytest.raises(TrainError, match="rank 0 has seed=0, but rank 1 has 1"):
-        train_here([*mismatched, f"seed={dist.get_rank()}"])
 
 
-def test_an_inf_on_one_rank_leaves_no_trace_and_unlike_ranks_are_told(tmp_path):
+@pytest.fixture(scope="module")
+def poisoned(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("poisoned")
     runs = [
         tiny(tmp_path, f"{name}{steps}", f"strategy={name}", f"steps={steps}")
         for name in STRATEGIES
         for steps in (1, 2)
     ]
-    ranks.run(2, poisoned_runs, runs, tiny(tmp_path, "unlike"))
-    for name in STRATEGIES:
-        before, after = tmp_path / f"{name}1", tmp_path / f"{name}2"
-        assert column(after, "skipped_steps") == [0, 1]
-        torch.testing.assert_close(read_checkpoint(after), read_checkpoint(before), rtol=0, atol=0)
-        assert first_difference(before, after).startswith("row")
+    ranks.run(2, poisoned_runs, runs)
+    return tmp_path
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_inf_on_one_rank_leaves_no_trace(poisoned, strategy):
+    before, after = poisoned / f"{strategy}1", poisoned / f"{strategy}2"
+    assert column(after, "skipped_steps") == [0, 1]
+    torch.testing.assert_close(read_checkpoint(after), read_checkpoint(before), rtol=0, atol=0)
+    assert first_difference(before, after).startswith("row")

@@ -1,17 +1,20 @@
-"""Checkpoints of earlier releases. Never write the archives again with a later one."""
+"""Checkpoints outlive their code. Never write the archives again with a later release."""
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
+import own_models
 import pytest
 import ranks
 import torch
 from safetensors.torch import load_file
 from trainer_runs import column, tiny, train_all, train_here, with_model
 
-from dist_mars.bench.soak import read_checkpoint
+from dist_mars.bench.soak import first_difference, read_checkpoint
 from dist_mars.train.errors import TrainError
+from dist_mars.train.settings import optimizers
 
 GPT = "model.width=4 model.heads=2 model.layers=1"
 OWN = "model=custom model._target_=own_models.Unusual"
@@ -36,6 +39,7 @@ def resumed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_goes_on_as_its_release_would(resumed, name):
     run = resumed / name
     assert column(run, "step") == [4, 5, 6]
@@ -44,6 +48,37 @@ def test_a_run_goes_on_as_its_release_would(resumed, name):
     # Newton-Schulz runs in bf16, where another CPU may round otherwise. A step moves by 1e-2.
     weights = load_file(run / "step_6.safetensors")
     torch.testing.assert_close(read_checkpoint(run)["model"], weights, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["mars_muon", "mars_normuon", "muon"])
+def test_a_run_keeps_its_groups_whatever_param_groups_says_later(
+    tmp_path, monkeypatch, one_rank, optimizer
+):
+    def run(name, *overrides):
+        train_here(
+            tiny(tmp_path, name, f"optimizer={optimizer}", "schedule.decay=constant", *overrides)
+        )
+
+    run("whole")
+    run("cut", "steps=3")
+    later = partial(optimizers.param_groups, overrides={"*0.*": {"mars_type": "adamw"}})
+    monkeypatch.setattr(optimizers, "param_groups", later)
+    run("branch", f"branch_from={tmp_path}/cut")
+    run("cut")
+    run("new")
+    differences = [
+        first_difference(tmp_path / "whole", tmp_path / name) for name in ("branch", "cut", "new")
+    ]
+    assert differences[:2] == [None, None] and differences[2]
+
+
+def test_a_resume_that_trains_other_tensors_is_refused(tmp_path, monkeypatch, one_rank):
+    train_here(with_model(tmp_path, "run", OWN, "steps=1"))
+    model = own_models.Unusual(256, 16)
+    model.pos.requires_grad_(False)
+    monkeypatch.setattr(own_models, "Unusual", lambda: model)
+    with pytest.raises(TrainError, match=r"pos is frozen .* use init_from"):
+        train_here(with_model(tmp_path, "run", OWN))
 
 
 def test_a_checkpoint_of_format_version_1_resumes(tmp_path, one_rank):

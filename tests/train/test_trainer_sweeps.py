@@ -34,6 +34,7 @@ def jobs(monkeypatch, tmp_path):
     return seen
 
 
+@pytest.mark.slow
 def test_a_diverged_job_does_not_lose_the_next(tmp_path):
     folder = tmp_path / "a,b $$"
     (folder / "recipe").mkdir(parents=True)

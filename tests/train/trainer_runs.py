@@ -14,6 +14,8 @@ import torch.distributed as dist
 from dist_mars.train import loop, step
 from dist_mars.train.loop import train
 from dist_mars.train.metrics import read_metrics
+from dist_mars.train.models.build import build_model
+from dist_mars.train.models.weights import allocate
 from dist_mars.train.settings.config import load_config
 from dist_mars.train.world import World
 
@@ -61,10 +63,18 @@ def last_step(run_dir):
     return max(column(run_dir, "step"), default=0)
 
 
-def save_llmc(path, tokens, magic=20240520, version=1):
+def llmc(tokens, magic=20240520, version=1, dtype="<u2"):
     header = np.zeros(256, "<i4")
     header[:3] = magic, version, len(tokens)
-    path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2").tobytes())
+    return header.tobytes() + np.asarray(tokens, dtype).tobytes()
+
+
+def built(overrides):
+    """The model, with its first weights."""
+    blueprint = build_model(load_config(overrides))
+    allocate(blueprint.model, "cpu")
+    blueprint.initialize(torch.device("cpu"))
+    return blueprint.model
 
 
 def wait_until(reached, *processes, timeout=150):

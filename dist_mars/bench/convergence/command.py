@@ -14,7 +14,7 @@ from dist_mars.bench.convergence.arms import ARMS, DEFAULT_ARMS, MODELS, SIZE, R
 from dist_mars.bench.convergence.runs import load_finished, run_missing, time_steps
 from dist_mars.bench.convergence.search import Search
 from dist_mars.train.errors import TrainError
-from dist_mars.train.metrics import replace_file
+from dist_mars.train.files import replace_file
 
 TUNING_SEED = 0
 

@@ -18,8 +18,9 @@ from dist_mars.bench.convergence.arms import ARMS, Run
 from dist_mars.bench.convergence.search import Curve, Point, Search, final_loss
 from dist_mars.bench.convergence.timing import step_seconds
 from dist_mars.train.errors import Diverged, TrainError
+from dist_mars.train.files import replace_file
 from dist_mars.train.loop import train
-from dist_mars.train.metrics import read_metrics, replace_file
+from dist_mars.train.metrics import read_metrics
 from dist_mars.train.settings.config import flatten, load_config
 from dist_mars.train.world import World, join_world
 

@@ -8,6 +8,7 @@ from dist_mars.train.data.batches import train_batch
 from dist_mars.train.data.corpus import load_corpus
 from dist_mars.train.loop import uses_autocast
 from dist_mars.train.models.build import build_model
+from dist_mars.train.settings.optimizers import choose_groups
 from dist_mars.train.settings.schema import Config
 from dist_mars.train.step import read_outcomes, train_step
 from dist_mars.train.strategy import Strategy
@@ -26,7 +27,9 @@ def step_seconds(configs: list[Config], world: World) -> list[float]:
         cfg = replace(cfg, autocast=uses_autocast(cfg, world))
         blueprint = build_model(cfg)
         corpus = load_corpus(cfg.data, cfg.model, blueprint.vocab_size, False)
-        arms.append((cfg, corpus, Strategy(cfg, blueprint, world)))
+        strategy = Strategy(cfg, blueprint, world)
+        strategy.build_optimizers(choose_groups(cfg.optimizer, strategy.model))
+        arms.append((cfg, corpus, strategy))
     times: list[list[float]] = [[] for _ in arms]
     for step in range(1, min(STEPS, configs[0].steps) + 1):
         for (cfg, corpus, strategy), own in zip(arms, times):

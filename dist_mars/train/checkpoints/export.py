@@ -3,7 +3,6 @@ model, and safetensors with the run's config for any other."""
 
 import argparse
 import os
-import sys
 import tempfile
 import warnings
 from dataclasses import replace
@@ -16,9 +15,9 @@ from omegaconf import OmegaConf
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from dist_mars.train.checkpoints.manifest import Damaged, Manifest, checkpoints_in
+from dist_mars.train.checkpoints.manifest import Manifest, checkpoints_in, whole_checkpoints
 from dist_mars.train.checkpoints.named_state import stored_weights
-from dist_mars.train.errors import TrainError, exit_status, warn
+from dist_mars.train.errors import TrainError, report, warn
 from dist_mars.train.models.huggingface import byte_tokenizer, empty_lm, load_tokenizer
 from dist_mars.train.models.weights import allocate
 from dist_mars.train.settings.config import unflatten
@@ -37,8 +36,7 @@ def main(argv: list[str]) -> int:
     try:
         step = export(args.run, Path(os.path.expanduser(args.out)), args.tokenizer)
     except (TrainError, OSError, SafetensorError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, SafetensorError) else exit_status(error)
+        return report(OSError(error) if isinstance(error, SafetensorError) else error)
     print(f"exported step {step} to {args.out}")
     return 0
 
@@ -47,7 +45,9 @@ def export(run: str, out: Path, tokenizer: str | None = None) -> int:
     """Returns the step that was exported."""
     if out.exists() and any(out.iterdir()):
         raise TrainError(f"{out} is not empty; export to a new folder")
-    folder, manifest = _newest_whole(run)
+    if not (newest := next(whole_checkpoints(checkpoints_in(run, run)), None)):
+        raise TrainError(f"no checkpoint in {run} is whole")
+    folder, manifest = newest
     config = unflatten(manifest.config)
     if config["model"]["kind"] != "hf" and tokenizer is not None:
         raise TrainError("--tokenizer is for Hugging Face models; config.yaml names this one's")
@@ -69,17 +69,6 @@ def export(run: str, out: Path, tokenizer: str | None = None) -> int:
                 path.chmod(out.stat().st_mode & 0o666)
             path.rename(out / path.name)
     return manifest.progress.step
-
-
-def _newest_whole(run: str) -> tuple[Path, Manifest]:
-    for folder in checkpoints_in(run, run):
-        try:
-            manifest = Manifest.read(folder)
-            manifest.verify(folder)
-            return folder, manifest
-        except Damaged as damage:
-            warn(f"{folder} is damaged: {damage}")
-    raise TrainError(f"no checkpoint in {run} is whole")
 
 
 def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, name: str | None) -> None:

@@ -5,12 +5,14 @@ import math
 import os
 import re
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dist_mars.train.errors import TrainError
-from dist_mars.train.metrics import replace_file
+from dist_mars.train.errors import TrainError, warn_once
+from dist_mars.train.files import replace_file
 from dist_mars.train.settings.schedule import last_held_step
 
 FORMAT_VERSION = 1
@@ -38,7 +40,7 @@ WHEN_ABSENT = {
 }
 
 
-class Damaged(Exception):
+class Damaged(TrainError):
     """The folder is not the checkpoint that was written."""
 
 
@@ -55,6 +57,8 @@ class Manifest:
     config: dict[str, Any]
     data: str
     checksums: dict[str, int]
+    # As `choose_groups` gave them. Releases up to 0.1.0 did not store them.
+    groups: list[dict[str, Any]] | None = None
     # For an export, which may run in another folder, or after model.name is gone.
     tokenizer: str | None = None
     model_files: dict[str, str] = field(default_factory=dict)
@@ -78,10 +82,9 @@ class Manifest:
                 )
             if "checksum" not in fields:
                 raise Damaged("manifest.json has no checksum")
-            progress = Progress(**fields["progress"])
-            manifest = Manifest(progress, fields["config"], fields["data"], fields["checksums"])
-            manifest.tokenizer = fields.get("tokenizer")
-            manifest.model_files = fields.get("model_files", {})
+            known = {key: fields[key] for key in Manifest.__annotations__ if key in fields}
+            progress = known["progress"] = Progress(**fields["progress"])
+            manifest = Manifest(**known)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"manifest.json cannot be read ({error})") from None
         # A copy that the user keeps for a branch or an export may have any other name.
@@ -89,7 +92,7 @@ class Manifest:
             raise Damaged(f"manifest.json is that of step {progress.step}")
         return manifest
 
-    def verify(self, folder: Path, part: int = 0, parts: int = 1) -> None:
+    def verify(self, folder: Path, part: int, parts: int) -> None:
         """Reads one part of the files."""
         for name in sorted(self.checksums)[part::parts]:
             try:
@@ -167,6 +170,23 @@ def checkpoints_in(path: str, what: str) -> list[Path]:
     if found := complete_checkpoints(folder / "checkpoints") or complete_checkpoints(folder):
         return found
     raise TrainError(f"{what} {'holds no checkpoint' if folder.exists() else 'does not exist'}")
+
+
+def whole_checkpoints(
+    folders: list[Path],
+    rank: int = 0,
+    ranks: int = 1,
+    together: Callable[[], AbstractContextManager] = nullcontext,
+) -> Iterator[tuple[Path, Manifest]]:
+    """Warns of the others. Each rank reads a share of the files, and all reach one verdict."""
+    for folder in folders:
+        try:
+            with together():
+                manifest = Manifest.read(folder)
+                manifest.verify(folder, rank, ranks)
+            yield folder, manifest
+        except Damaged as damage:
+            warn_once(f"{folder} is damaged: {damage}")
 
 
 def run_of(checkpoint: Path) -> Path:

@@ -1,7 +1,5 @@
 """Model and optimizer state under parameter names, the same whatever the strategy."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +27,18 @@ def load_named_state(strategy: Strategy, folder: Path) -> None:
     stored = dcp.FileSystemReader(folder).read_metadata()
     coded = any(key.endswith(".exp_avg_codes") for key in stored.state_dict_metadata)
     groups = [optimizer.state_dict()["param_groups"] for optimizer in strategy.local_optimizers]
-    with _state_as_stored(strategy, coded):
-        state = named_state(strategy)
-    owned = {}
+    owned, changed = {}, []
     for optimizer in strategy.local_optimizers:
         owned.update(_parameters(strategy, optimizer))
+        # 8-bit state has keys of its own, so DCP must be shown the kind that it is to read.
+        for group in optimizer.param_groups:
+            if "state_dtype" in group and (group["state_dtype"] == torch.int8) != coded:
+                changed.append((group, group["state_dtype"]))
+                group["state_dtype"] = torch.int8 if coded else None
+                optimizer.state.clear()
+    state = named_state(strategy)
+    for group, dtype in changed:
+        group["state_dtype"] = dtype
     # torch's optimizers have no state before their first step, so make room for what is stored.
     for key, (section, name, *field) in stored.planner_data.items():
         if section == "optimizer" and name in owned:
@@ -49,21 +54,6 @@ def load_named_state(strategy: Strategy, folder: Path) -> None:
         names = enumerate(_parameters(strategy, optimizer))
         loaded = {i: state["optimizer"][name] for i, name in names if name in state["optimizer"]}
         optimizer.load_state_dict({"param_groups": options, "state": loaded})
-
-
-@contextmanager
-def _state_as_stored(strategy: Strategy, coded: bool) -> Iterator[None]:
-    """8-bit state has keys of its own, so DCP must be shown the kind that it is to read."""
-    changed = []
-    for optimizer in strategy.local_optimizers:
-        for group in optimizer.param_groups:
-            if "state_dtype" in group and (group["state_dtype"] == torch.int8) != coded:
-                changed.append((group, group["state_dtype"]))
-                group["state_dtype"] = torch.int8 if coded else None
-                optimizer.state.clear()
-    yield
-    for group, dtype in changed:
-        group["state_dtype"] = dtype
 
 
 def stored_weights(folder: Path) -> dict[str, TensorStorageMetadata]:

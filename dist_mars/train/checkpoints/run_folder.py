@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import yaml
+from filelock import Timeout
 
 from dist_mars.train.checkpoints.manifest import NAME, complete_checkpoints
 from dist_mars.train.errors import TrainError
-from dist_mars.train.locks import locked
+from dist_mars.train.files import lock
 
 FILES = ("config.yaml", "metrics.jsonl", "loss.png")
 # Every release's config.yaml has these.
@@ -23,7 +24,7 @@ def new_run_dir() -> Path:
     # The random ending keeps runs apart that start in the same second.
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
     folder.chmod(Path("runs").stat().st_mode)
-    return folder.absolute()
+    return Path("runs", folder.name)
 
 
 def claim(run_dir: Path, stack: ExitStack) -> None:
@@ -33,7 +34,10 @@ def claim(run_dir: Path, stack: ExitStack) -> None:
             f"{foreign[0]} was not written by a run, and this one would replace it; "
             "move it, or use another run_dir"
         )
-    stack.enter_context(locked(run_dir / ".lock", refusal=f"a run is using {run_dir}"))
+    try:
+        lock(run_dir / ".lock", stack, wait=False)
+    except Timeout:
+        raise TrainError(f"a run is using {run_dir}") from None
     # Before anything is written: a save that was cut short may have filled the disk.
     remove_partial_checkpoints(run_dir / "checkpoints")
 

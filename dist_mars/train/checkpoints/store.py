@@ -6,23 +6,24 @@ folder. Only then are older ones removed, so no crash or full disk costs the las
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
 from dist_mars.train.checkpoints.manifest import (
-    Damaged,
     Manifest,
     Progress,
     checkpoints_in,
     checksum,
     complete_checkpoints,
     folder_name,
+    whole_checkpoints,
 )
 from dist_mars.train.checkpoints.named_state import (
     load_named_state,
@@ -31,9 +32,10 @@ from dist_mars.train.checkpoints.named_state import (
     named_state,
 )
 from dist_mars.train.checkpoints.run_folder import remove_partial_checkpoints
-from dist_mars.train.errors import TrainError, warn
+from dist_mars.train.errors import TrainError, warn_once
 from dist_mars.train.models.huggingface import HuggingFaceLM
 from dist_mars.train.settings.config import flatten
+from dist_mars.train.settings.optimizers import choose_groups
 from dist_mars.train.settings.schedule import end_of_hold
 from dist_mars.train.settings.schema import Config
 from dist_mars.train.strategy import Strategy
@@ -47,13 +49,15 @@ class Checkpoints:
         self, cfg: Config, run_dir: Path, data: str, strategy: Strategy, world: World
     ) -> None:
         self._cfg, self._data, self._strategy, self._world = cfg, data, strategy, world
-        self._root = run_dir / "checkpoints"
+        self._config, self._root = flatten(cfg), run_dir / "checkpoints"
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[str | None] | None = None
         self.source: Path | None = None  # the checkpoint that `start` loaded
 
     def start(self) -> Progress:
-        """Loads the run's own newest checkpoint, or else what the config starts it from."""
+        """Loads the run's own newest checkpoint, or else what the config starts it from.
+
+        The optimizers are built here, since a run keeps the groups with which it began."""
         cfg = self._cfg
         # Rank 0's listing counts, since a network file system may show the others an older one.
         if folders := self._world.gather(complete_checkpoints(self._root))[0]:
@@ -62,15 +66,15 @@ class Checkpoints:
             return self._branch(cfg.branch_from, f"branch_from={cfg.branch_from}")
         if cfg.init_from is not None:
             self._take_weights(cfg.init_from, f"init_from={cfg.init_from}")
+        self._strategy.build_optimizers(choose_groups(cfg.optimizer, self._strategy.model))
         return Progress()
 
     def _resume(self, folders: list[Path]) -> Progress:
-        config = flatten(self._cfg)
         for folder, manifest in self._whole(folders):
-            manifest.check_continues(folder, config, self._data)
+            manifest.check_continues(folder, self._config, self._data)
             for key in ("init_from", "branch_from"):
-                if config[key] not in (None, manifest.config.get(key)):
-                    self._warn(f"{key} is ignored, as run_dir has a checkpoint to resume from")
+                if self._config[key] not in (None, manifest.config.get(key)):
+                    warn_once(f"{key} is ignored, as run_dir has a checkpoint to resume from")
             self._go_on_from(folder, manifest)
             if self._world.rank == 0:
                 # Kept for inspection, but no longer counted.
@@ -81,58 +85,60 @@ class Checkpoints:
         raise TrainError(f"no checkpoint in {self._root} is whole; remove it to start again")
 
     def _branch(self, source: str, what: str) -> Progress:
-        config, why = flatten(self._cfg), "none is whole"
+        why = "none is whole"
         for folder, manifest in self._whole(checkpoints_in(source, what)):
-            manifest.check_config(folder, config, "restore that, or use init_from")
-            if overrun := manifest.overrun(folder, config):
+            manifest.check_config(folder, self._config, "restore that, or use init_from")
+            if overrun := manifest.overrun(folder, self._config):
                 why = overrun
             elif manifest.progress.step == self._cfg.steps:
                 why = f"{folder} has done all {self._cfg.steps} steps"
             else:
                 if manifest.data != self._data:
-                    self._warn(f"the branch trains on other data than {source} did")
+                    warn_once(f"the branch trains on other data than {source} did")
                 self._go_on_from(folder, manifest)
                 return manifest.progress
         raise TrainError(f"{what} has no checkpoint to go on from: {why}")
 
     def _go_on_from(self, folder: Path, manifest: Manifest) -> None:
         steps = manifest.config["steps"]
-        if steps != self._cfg.steps and not manifest.holds_like(flatten(self._cfg)):
-            self._warn(f"steps was {steps}; the schedule now follows the new")
+        if steps != self._cfg.steps and not manifest.holds_like(self._config):
+            warn_once(f"steps was {steps}; the schedule now follows the new")
         if difference := misfit(self._strategy, folder):
             raise TrainError(f"{folder} is of another model: {difference}")
+        model = self._strategy.model
+        groups = manifest.groups or choose_groups(self._cfg.optimizer, model, _tables_when_absent)
+        trained = {name for name, p in model.named_parameters() if p.requires_grad}
+        if odd := trained ^ {name for group in groups for name in group["params"]}:
+            raise TrainError(f"{min(odd)} is frozen here or in {folder}; use init_from")
+        self._strategy.build_optimizers(groups)
         load_named_state(self._strategy, folder)
         self.source = folder
 
     def _take_weights(self, source: str, what: str) -> None:
-        config = flatten(self._cfg)
         for folder, manifest in self._whole(checkpoints_in(source, what)):
-            changed = manifest.differences(config).items()
+            changed = manifest.differences(self._config).items()
             had = " ".join(f"{key}={was}" for key, was in changed if key.startswith("model."))
             if difference := misfit(self._strategy, folder):
                 raise TrainError(
                     f"{what} is another model: {difference}; it had {had or 'other code'}"
                 )
             if had:
-                self._warn(f"the weights fit, but {what} had {had}")
+                warn_once(f"the weights fit, but {what} had {had}")
             load_weights(self._strategy, folder)
             self.source = folder
             return
         raise TrainError(f"no checkpoint of {what} is whole")
 
     def _whole(self, folders: list[Path]) -> Iterator[tuple[Path, Manifest]]:
-        for folder in self._world.gather(folders)[0]:
-            try:
-                yield folder, self._verify(folder)
-            except Damaged as damage:
-                self._warn(f"{folder} is damaged: {damage}")
+        world = self._world
+        return whole_checkpoints(world.gather(folders)[0], world.rank, world.size, world.together)
 
     def save(self, progress: Progress) -> None:
         """Returns as soon as the state has been copied."""
         if self._cfg.checkpoint.keep == 0:
             return
         if failure := self.wait():
-            self._warn(f"{failure}; earlier checkpoints are kept")
+            warn_once(f"{failure}; earlier checkpoints are kept")
         if self._world.rank == 0:
             remove_partial_checkpoints(self._root)
         self._world.gather(None, self._world.background)  # nobody writes before that is done
@@ -154,32 +160,41 @@ class Checkpoints:
         return pending.result() if pending else None
 
     def _finish(self, writing: Any, folder: Path, progress: Progress) -> str | None:
-        rank, checksums = self._world.rank, {}
+        world = self._world
+        try:
+            with world.together(world.background):
+                own = self._checksums(writing, folder)
+            parts = world.gather(own, world.background)
+            with world.together(world.background):
+                if world.rank == 0:
+                    self._publish(folder, progress, {k: v for x in parts for k, v in x.items()})
+        except (OSError, TrainError) as error:
+            return f"the checkpoint of step {progress.step} was not saved: {error}"
+        finally:
+            if world.rank == 0:
+                remove_partial_checkpoints(self._root)
+        return None
 
-        def written() -> None:
+    def _checksums(self, writing: Any, folder: Path) -> dict[str, int]:
+        """Of this rank's files, once they are written."""
+        try:
             writing.result()
-            own = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
-            checksums.update({path.name: checksum(path) for path in own})
+        except CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            free = shutil.disk_usage(self._root.parent).free
+            raise OSError(f"{cause} ({free:,} bytes are free)") from None
+        rank = self._world.rank
+        own = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
+        return {path.name: checksum(path) for path in own}
 
-        failure = self._first_failure(written)
-        if failure is None:
-            for theirs in self._world.gather(checksums, self._world.background):
-                checksums.update(theirs)
-            manifest = Manifest(progress, flatten(self._cfg), self._data, checksums)
-            if isinstance(model := self._strategy.model, HuggingFaceLM):
-                manifest.model_files = model.config_files
-                if os.path.isdir(tokenizer := self._cfg.model.tokenizer):
-                    manifest.tokenizer = os.path.abspath(tokenizer)
-            failure = self._first_failure(lambda: self._publish(folder, manifest))
-        if rank == 0:
-            remove_partial_checkpoints(self._root)
-        return failure and f"the checkpoint of step {progress.step} was not saved: {failure}"
-
-    def _publish(self, folder: Path, manifest: Manifest) -> None:
-        if self._world.rank != 0:
-            return
-        if missing := [name for name in manifest.checksums if not (folder / name).exists()]:
+    def _publish(self, folder: Path, progress: Progress, checksums: dict[str, int]) -> None:
+        if missing := [name for name in checksums if not (folder / name).exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}; all nodes must share run_dir")
+        manifest = Manifest(progress, self._config, self._data, checksums, self._strategy.groups)
+        if isinstance(model := self._strategy.model, HuggingFaceLM):
+            manifest.model_files = model.config_files
+            if os.path.isdir(tokenizer := self._cfg.model.tokenizer):
+                manifest.tokenizer = os.path.abspath(tokenizer)
         manifest.write(folder)
         _sync_folder(folder)
         folder.rename(folder.with_suffix(""))
@@ -189,33 +204,13 @@ class Checkpoints:
             if old.name != before_decay:
                 old.rename(old.with_suffix(".partial"))  # a kill must not leave half of it counted
 
-    def _first_failure(self, work: Callable[[], None]) -> str | None:
-        """Runs `work`, and tells every rank of the first that failed in it."""
-        failure = None
-        try:
-            work()
-        except OSError as error:
-            failure = str(error)
-        except CheckpointException as error:
-            cause: BaseException = next(iter(error.failures.values()))[0]
-            failure = f"{cause} ({shutil.disk_usage(self._root.parent).free:,} bytes are free)"
-        return next(filter(None, self._world.gather(failure, self._world.background)), None)
 
-    def _verify(self, folder: Path) -> Manifest:
-        """Each rank reads a share of the files, and all reach the same verdict."""
-        damage = None
-        try:
-            manifest = Manifest.read(folder)
-            manifest.verify(folder, self._world.rank, self._world.size)
-        except Damaged as error:
-            damage = str(error)
-        if damage := next(filter(None, self._world.gather(damage)), None):
-            raise Damaged(damage)
-        return manifest
-
-    def _warn(self, message: str) -> None:
-        if self._world.rank == 0:
-            warn(message)
+def _tables_when_absent(model: nn.Module, with_head: bool) -> set[Tensor]:
+    """What a run took for its embeddings and its head, if its checkpoint has no groups."""
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+    last = [m for m in model.modules() if with_head and isinstance(m, nn.Linear)][-1:]
+    heads = [m for m in last if m.out_features in {table.num_embeddings for table in tables}]
+    return {m.weight for m in tables} | {m.weight for m in heads}
 
 
 def _sync_folder(folder: Path) -> None:

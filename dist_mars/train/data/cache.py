@@ -6,13 +6,13 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from dist_mars.train.errors import TrainError
-from dist_mars.train.locks import locked
+from dist_mars.train.files import lock, replacing
 
 VERSION = 2
 _OWN_NAME = re.compile(r"[0-9a-f]{24}\.(tokens|json|lock|[0-9a-f]{32}\.partial)")
@@ -43,7 +43,8 @@ def once(entry: Path, work: Callable[[], Any]) -> Any:
     except OSError as error:
         raise TrainError(f"cannot make {entry.parent}: {error}; set data.cache_dir") from None
     try:
-        with locked(entry.with_suffix(".lock")) as alone:
+        with ExitStack() as stack:
+            alone = lock(entry.with_suffix(".lock"), stack)
             if (note := _stored_note(entry)) is None:
                 if alone:  # a rank that was killed may have left most of a corpus
                     for leftover in entry.parent.glob(f"{entry.stem}.*.partial"):
@@ -61,18 +62,9 @@ def once(entry: Path, work: Callable[[], Any]) -> Any:
         ) from None
 
 
-@contextmanager
-def writing(entry: Path) -> Iterator[BinaryIO]:
-    """The entry appears whole or not at all."""
-    partial = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(entry)
-    finally:
-        partial.unlink(missing_ok=True)
+def writing(entry: Path) -> AbstractContextManager[BinaryIO]:
+    """Where there are no locks several ranks write at once, each under a name of its own."""
+    return replacing(entry, entry.with_suffix(f".{uuid.uuid4().hex}.partial"))
 
 
 def _stored_note(entry: Path) -> Any:

@@ -9,17 +9,11 @@ from typing import Any
 import numpy as np
 
 from dist_mars.train.data.cache import cache_entry, cache_folder, is_cache_file, once, writing
-from dist_mars.train.data.formats import (
-    Format,
-    Source,
-    check_no_held_out_split,
-    identify,
-    warn_once,
-)
+from dist_mars.train.data.formats import Format, Source, check_no_held_out_split, identify
 from dist_mars.train.data.sources import find_files, stdlib_files
-from dist_mars.train.data.token_files import BARE_DTYPES, TokenFile, TokenStream, open_token_file
+from dist_mars.train.data.token_files import TokenFile, TokenStream, open_token_file
 from dist_mars.train.data.tokenizer import Tokenizer
-from dist_mars.train.errors import TrainError
+from dist_mars.train.errors import TrainError, warn_once
 from dist_mars.train.settings.schema import DataConfig, ModelConfig
 
 
@@ -42,12 +36,6 @@ def load_corpus(
     data: DataConfig, model: ModelConfig, vocab_size: int, progress: bool = True
 ) -> Corpus:
     """With `progress`, the one rank that tokenizes shows a bar."""
-    if data.token_dtype not in (None, *BARE_DTYPES):
-        raise TrainError(
-            f"data.token_dtype={data.token_dtype} must be null or one of {', '.join(BARE_DTYPES)}"
-        )
-    if data.text_field == "":
-        raise TrainError("data.text_field is empty; name a field, or give null to read files raw")
     train, val = _find_sources(data)
 
     def load(sources: list[Source], name: str | None, needed: int) -> TokenStream:

@@ -7,7 +7,7 @@ from enum import Enum
 from pathlib import Path
 
 from dist_mars.train.data.streams import COMPRESSIONS
-from dist_mars.train.errors import TrainError, warn
+from dist_mars.train.errors import TrainError, warn_once
 
 
 class Format(Enum):
@@ -98,12 +98,6 @@ def check_no_held_out_split(sources: list[Source], text_field: str | None) -> No
     if text_field is not None and held[0].format is not Format.TEXT:
         raise TrainError(message)
     warn_once(message)
-
-
-def warn_once(message: str) -> None:
-    """Every rank loads the corpus, and one speaks."""
-    if os.environ.get("RANK", "0") == "0":
-        warn(message)
 
 
 def _format(path: Path, text_field: str | None) -> Format:

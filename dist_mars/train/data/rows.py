@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from io import BufferedReader
 
-from dist_mars.train.data.streams import BUFFER_BYTES, OnRead, arrow_reading, open_bytes
+from dist_mars.train.data.streams import BUFFER_BYTES, arrow_reading
 from dist_mars.train.data.text import ADVICE, open_text
 from dist_mars.train.errors import TrainError
 
@@ -14,32 +14,30 @@ PARQUET_BATCH_ROWS = 128
 RAW = "each line must be one JSON object; data.text_field=null reads the file as plain text"
 
 
-def read_json_lines(
-    path: Path, field: str, encoding: str | None = None, on_read: OnRead | None = None
-) -> Iterator[str]:
+def read_json_lines(raw: BufferedReader, field: str, encoding: str | None) -> Iterator[str]:
     # Bad bytes become surrogates and are refused below, where their line is known.
-    with open_text(path, encoding, on_read, "surrogateescape") as file:
+    with open_text(raw, encoding, "surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), start=1):
             try:
                 if len(line) == MAX_LINE_CHARS:
                     raise TrainError(f"over {MAX_LINE_CHARS:,} characters long; {RAW}")
-                if not _is_unicode(line):
+                if "\0" in line or not _is_unicode(line):
                     raise TrainError(f"not {file.encoding} text; {ADVICE}")
                 # Files joined with `cat` have a byte-order mark at each seam.
                 if line := line.lstrip("\ufeff").rstrip():
                     yield _document(line, field)
             except TrainError as error:
-                raise TrainError(f"{path}: line {number}: {error}") from None
+                raise TrainError(f"{raw.name}: line {number}: {error}") from None
 
 
-def read_parquet(path: Path, field: str, on_read: OnRead | None = None) -> Iterator[str]:
-    with arrow_reading(path, "Parquet") as pyarrow, open_bytes(path, on_read) as file:
+def read_parquet(file: BufferedReader, field: str) -> Iterator[str]:
+    with arrow_reading(file.name, "Parquet") as pyarrow:
         # By default pyarrow holds a whole row group, which may be the whole file.
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         if field not in table.schema_arrow.names:
-            raise TrainError(f"{path}: {_no_field(field, table.schema_arrow.names)}")
+            raise TrainError(f"{file.name}: {_no_field(field, table.schema_arrow.names)}")
         batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=[field], use_threads=False)
         cells = (cell for batch in batches for cell in batch.column(0))
         for number, cell in enumerate(cells, start=1):
@@ -48,7 +46,7 @@ def read_parquet(path: Path, field: str, on_read: OnRead | None = None) -> Itera
                 # Some writers store text without marking it as such.
                 yield _text(value.decode() if isinstance(value, bytes) else value, field)
             except (TrainError, UnicodeDecodeError) as error:
-                raise TrainError(f"{path}: row {number}: {error}") from None
+                raise TrainError(f"{file.name}: row {number}: {error}") from None
 
 
 def starts_with_a_row(text: str, field: str) -> bool:

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from dist_mars.train.errors import TrainError
 
-BARE_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
 # By magic number, the version and the tokens' type: GPT-2's shards, and Llama 3's.
 LLMC_FORMS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 LLMC_HEADER_BYTES = 1024
@@ -98,20 +96,15 @@ def open_token_file(path: Path, bare_dtype: str | None = None) -> TokenFile:
 
 
 def _open_npy(path: Path) -> TokenFile:
-    formats = np.lib.format
-    with open(path, "rb") as stream:
-        try:
-            first = formats.read_magic(stream) == (1, 0)
-            read = formats.read_array_header_1_0 if first else formats.read_array_header_2_0
-            shape, fortran_order, dtype = read(stream)
-        except Exception as error:  # the header is Python source, so its parser can raise anything
-            raise TrainError(f"{path}: unknown or truncated .npy header ({error})") from None
-        offset = stream.tell()
-    if dtype.kind not in "iu":
-        raise TrainError(f"{path}: holds {dtype}, but tokens must be integers")
-    if fortran_order and len(shape) > 1:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except Exception:  # the header is Python source, so its parser can raise anything
+        raise TrainError(f"{path}: truncated, or its .npy header or type is unknown") from None
+    if array.dtype.kind not in "iu":
+        raise TrainError(f"{path}: holds {array.dtype}, but tokens must be integers")
+    if not array.flags.c_contiguous:
         raise TrainError(f"{path}: is in Fortran order; save np.ascontiguousarray(tokens)")
-    return TokenFile(path, dtype, offset, int(np.prod(shape)))
+    return TokenFile(path, array.dtype, array.offset, array.size)
 
 
 def _open_llmc(path: Path, head: bytes) -> TokenFile:
@@ -151,13 +144,9 @@ def _open_bare(path: Path, head: bytes, size: int, dtype: np.dtype) -> TokenFile
 
 def _sample(path: Path, size: int) -> bytes:
     """Blocks from all over the file, since its start may be padding."""
-    blocks = math.ceil(size / SAMPLE_BLOCK_BYTES)
-    chosen = sorted({(blocks - 1) * index // 15 for index in range(16)})
-    with open(path, "rb") as file:
-        return b"".join(
-            os.pread(file.fileno(), SAMPLE_BLOCK_BYTES, block * SAMPLE_BLOCK_BYTES)
-            for block in chosen
-        )
+    last = (size - 1) // SAMPLE_BLOCK_BYTES
+    starts = sorted({last * index // 15 * SAMPLE_BLOCK_BYTES for index in range(16)})
+    return b"".join(np.fromfile(path, "u1", SAMPLE_BLOCK_BYTES, offset=at).data for at in starts)
 
 
 def _looks_like_text(sample: bytes) -> bool:

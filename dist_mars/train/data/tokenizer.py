@@ -1,22 +1,23 @@
 """Turns text and rows into tokens, a batch of bounded size at a time."""
 
 import itertools
-import os
 import sys
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from tqdm import tqdm
 
 from dist_mars.train.data.formats import Format, Source
 from dist_mars.train.data.rows import read_json_lines, read_parquet, starts_with_a_row
-from dist_mars.train.data.streams import OnRead
+from dist_mars.train.data.streams import BUFFER_BYTES
 from dist_mars.train.data.text import CHUNK_CHARS, cut_between_words, read_text
 from dist_mars.train.errors import TrainError
 from dist_mars.train.models.huggingface import load_tokenizer
 from dist_mars.train.settings.schema import DataConfig
+from dist_mars.train.world import cores
 
 # A tokenizer needs over 100 bytes for each character that it is given at once.
 MAX_WHOLE_ROW_CHARS = 1 << 22
@@ -47,25 +48,30 @@ class Tokenizer:
     ) -> Iterator[tuple[Path, np.ndarray]]:
         """The tokens in order, each run of them with its file. A batch may span many files."""
         batch, chars = [], 0
-        limit = CHUNK_CHARS * (1 if self._pretrained is None else _batch_chunks())
+        # A chunk of text is one thread's job, and two for each core keep them all busy.
+        limit = CHUNK_CHARS * (
+            1 if self._pretrained is None else min(MAX_BATCH_CHUNKS, 2 * cores())
+        )
         sizes = [source.path.stat().st_size for source in sources]
         with _bar(sum(sizes), progress) as bar:
-            for source, done in zip(sources, itertools.accumulate(sizes)):
-                for piece in self._pieces(source, data, bar.update):
-                    batch.append(piece)
-                    chars += len(piece.text) + PIECE_COST_CHARS
-                    if chars >= limit:
-                        yield from self._encode(batch)
-                        batch, chars = [], 0
-                bar.update(done - bar.n)  # Parquet's other columns are never read
+            for source, before in zip(sources, itertools.accumulate(sizes, initial=0)):
+                with open(source.path, "rb", BUFFER_BYTES) as file:
+                    for piece in self._pieces(source, cast(BufferedReader, file), data):
+                        batch.append(piece)
+                        chars += len(piece.text) + PIECE_COST_CHARS
+                        if chars >= limit:
+                            yield from self._encode(batch)
+                            batch, chars = [], 0
+                            if not file.closed:  # a reader closes it after the last text
+                                bar.update(before + file.tell() - bar.n)
             if batch:
                 yield from self._encode(batch)
 
-    def _pieces(self, source: Source, data: DataConfig, on_read: OnRead) -> Iterator[Piece]:
+    def _pieces(self, source: Source, file: BufferedReader, data: DataConfig) -> Iterator[Piece]:
         path, field = source.path, data.text_field
         if source.format is Format.TEXT or field is None:
             text = ""
-            for index, text in enumerate(read_text(path, data.encoding, on_read)):
+            for index, text in enumerate(read_text(file, data.encoding)):
                 if index == 0 and field is not None and starts_with_a_row(text, field):
                     self.rows_read_as_text.append(path)
                 yield Piece(path, text, False)
@@ -75,9 +81,9 @@ class Tokenizer:
         if self._end is None:
             raise TrainError(f"model.tokenizer={self._name} has no end-of-text token to end rows")
         if source.format is Format.PARQUET:
-            rows = read_parquet(path, field, on_read)
+            rows = read_parquet(file, field)
         else:
-            rows = read_json_lines(path, field, data.encoding, on_read)
+            rows = read_json_lines(file, field, data.encoding)
         for row in rows:
             if len(row) <= MAX_WHOLE_ROW_CHARS:
                 yield Piece(path, row, True)
@@ -101,12 +107,6 @@ class Tokenizer:
                 if piece.ends:
                     tokens.append(self._end)
             yield path, np.asarray(tokens, self.dtype)
-
-
-def _batch_chunks() -> int:
-    """A chunk of text is one thread's job, and two for each core keep them all busy."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return min(MAX_BATCH_CHUNKS, 2 * (len(affinity(0)) if affinity else os.cpu_count() or 1))
 
 
 def _bar(total: int, shown: bool) -> tqdm:

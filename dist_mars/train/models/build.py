@@ -14,6 +14,7 @@ from dist_mars.train.errors import TrainError
 from dist_mars.train.models.custom import build_custom
 from dist_mars.train.models.gpt import GPT
 from dist_mars.train.models.huggingface import HuggingFaceLM
+from dist_mars.train.models.weights import draw_weights
 from dist_mars.train.settings.schema import Config, CustomConfig, GPTConfig, HFConfig
 
 
@@ -37,7 +38,7 @@ def build_model(cfg: Config) -> Blueprint:
         assert isinstance(cfg.model, GPTConfig)
         with torch.device("meta"):
             gpt = GPT(cfg.model)
-        built = Blueprint(gpt, cfg.model.vocab_size, lambda device: gpt.initialize(cfg.seed))
+        built = Blueprint(gpt, cfg.model.vocab_size, lambda device: draw_weights(gpt, cfg.seed))
     if cfg.model.activation_checkpointing and not blocks(built.model):
         raise TrainError(
             "model.activation_checkpointing needs the model's layers in an nn.ModuleList"

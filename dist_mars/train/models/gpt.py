@@ -1,14 +1,16 @@
 """GPT-2's architecture without biases."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dist_mars.train.models.weights import WholeParameters
 from dist_mars.train.settings.schema import GPTConfig
+
+
+class ResidualWriter(nn.Linear):
+    """Adds to the residual stream, and starts smaller so that depth adds no variance."""
 
 
 class Block(nn.Module):
@@ -17,10 +19,10 @@ class Block(nn.Module):
         self.heads = cfg.heads
         self.attention_norm = nn.LayerNorm(cfg.width, bias=False)
         self.qkv = nn.Linear(cfg.width, 3 * cfg.width, bias=False)
-        self.attention_out = nn.Linear(cfg.width, cfg.width, bias=False)
+        self.attention_out = ResidualWriter(cfg.width, cfg.width, bias=False)
         self.mlp_norm = nn.LayerNorm(cfg.width, bias=False)
         self.mlp_in = nn.Linear(cfg.width, 4 * cfg.width, bias=False)
-        self.mlp_out = nn.Linear(4 * cfg.width, cfg.width, bias=False)
+        self.mlp_out = ResidualWriter(4 * cfg.width, cfg.width, bias=False)
         self.dropout = nn.Dropout(cfg.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -44,26 +46,14 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(cfg.width, bias=False)
         self.head = nn.Linear(cfg.width, cfg.vocab_size, bias=False)
         self.head.weight = self.tokens.weight
-        for weight, std in self._matrices():
-            nn.init.normal_(weight, std=std)
+        self.apply(self._init_weights)
 
-    def initialize(self, seed: int) -> None:
-        """Draws what the constructor draws from this seed, with one tensor whole at a time."""
-        torch.manual_seed(seed)
-        for module in self.modules():
-            if isinstance(module, nn.Embedding | nn.Linear | nn.LayerNorm):
-                with WholeParameters():
-                    module.reset_parameters()
-        for weight, std in self._matrices():
-            with WholeParameters():
-                nn.init.normal_(weight, std=std)
-
-    def _matrices(self) -> Iterator[tuple[Tensor, float]]:
-        for name, weight in self.named_parameters():
-            if weight.ndim == 2:
-                # Writes into the residual stream start smaller, so that depth adds no variance.
-                writers = 2 * len(self.blocks) if name.endswith("_out.weight") else 1
-                yield weight, 0.02 / math.sqrt(writers)
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.LayerNorm):
+            module.reset_parameters()
+        elif isinstance(module, nn.Embedding | nn.Linear):
+            writers = 2 * len(self.blocks) if isinstance(module, ResidualWriter) else 1
+            nn.init.normal_(module.weight, std=0.02 / math.sqrt(writers))
 
     def forward(self, tokens: Tensor) -> Tensor:
         places = torch.arange(tokens.shape[1], device=tokens.device)

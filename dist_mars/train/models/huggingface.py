@@ -1,6 +1,5 @@
 """Hugging Face causal language models and tokenizers: the only user of `transformers`."""
 
-import hashlib
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_mars.train.errors import TrainError
-from dist_mars.train.models.weights import WholeParameters, assign, matrices_on_meta, whole
+from dist_mars.train.models.weights import assign, draw_weights, matrices_on_meta, whole
 from dist_mars.train.settings.checks import MAX_LAYERS
 from dist_mars.train.settings.schema import HFConfig
 
@@ -54,7 +53,7 @@ class HuggingFaceLM(nn.Module):
             for name, own in self.lm.state_dict().items():
                 assign(own, self._stored.pop(name))
         else:
-            _draw_weights(self.lm, seed, set())
+            draw_weights(self.lm, seed)
         for name, param in self.lm.named_parameters():
             if whole(param).isnan().any():
                 raise TrainError(f"{_source(self._cfg)}: transformers gives no value to {name}")
@@ -112,28 +111,6 @@ def _mapped_model(cfg: HFConfig) -> Any:
     own = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}.get(lm.dtype)
     exact = {dtype for dtype in stored if "F" in dtype} == {own}
     return lm if exact and lm.num_parameters() == empty_lm(cfg).num_parameters() else None
-
-
-@torch.no_grad()
-def _draw_weights(
-    module: nn.Module, seed: int, drawn: set[Tensor], name: str = "", owner: Any = None
-) -> None:
-    """Gives each module transformers' own initial weights, from a seed of its own.
-
-    So they do not depend on the random numbers that building the model drew. Children go first, as
-    in transformers, since a parent may overwrite their weights."""
-    if hasattr(module, "_init_weights"):  # each model inside a composite one has its own rules
-        owner = module
-    for child_name, child in module.named_children():
-        _draw_weights(child, seed, drawn, f"{name}.{child_name}".lstrip("."), owner)
-    own = set(module.parameters(recurse=False))
-    if own and own <= drawn:  # a tied head keeps the embedding's values
-        return
-    drawn |= own
-    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    torch.manual_seed(int.from_bytes(digest[:8], "little"))
-    with WholeParameters():
-        owner._init_weights(module)
 
 
 def _aux_loss_weight(lm: Any) -> float | None:

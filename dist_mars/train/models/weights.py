@@ -1,5 +1,6 @@
 """Gives weights to a model that was built without them, and may have been sharded since."""
 
+import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +52,32 @@ def assign(param: Tensor, value: Tensor) -> None:
     param.copy_(value)
 
 
-class WholeParameters(TorchFunctionMode):
+@torch.no_grad()
+def draw_weights(model: nn.Module, seed: int) -> None:
+    """Has the model's `_init_weights` fill each module, from a seed that its name gives.
+
+    So the weights do not depend on the random numbers that building the model drew. Children go
+    first, as in transformers, since a parent may overwrite their weights."""
+    drawn: set[Tensor] = set()
+
+    def draw(module: nn.Module, name: str, owner: Any) -> None:
+        if hasattr(module, "_init_weights"):  # each model inside a composite one has its own rules
+            owner = module
+        for child_name, child in module.named_children():
+            draw(child, f"{name}.{child_name}".lstrip("."), owner)
+        own = set(module.parameters(recurse=False))
+        if own and own <= drawn:  # a tied head keeps the embedding's values
+            return
+        drawn.update(own)
+        digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+        torch.manual_seed(int.from_bytes(digest[:8], "little"))
+        with _WholeParameters():
+            owner._init_weights(module)
+
+    draw(model, "", model)
+
+
+class _WholeParameters(TorchFunctionMode):
     """In here a parameter stands for the whole of it, on the CPU; afterwards it keeps its shard.
 
     So code that initialises a module draws the same numbers under any sharding, on any device."""

@@ -22,6 +22,7 @@ CHOICES = {
     "strategy.reduce_dtype": ("float32", "bfloat16"),
     "strategy.param_dtype": ("float32", "bfloat16"),
     "optimizer.state_dtype": ("float32", "bfloat16", "int8"),
+    "data.token_dtype": ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"),
 }
 POSITIVE = (
     "nproc steps batch_size micro_batch_size max_skipped_in_a_row timeout_seconds log.every "
@@ -108,6 +109,7 @@ def _check_values(cfg: Config) -> None:
         if any(MAX_OPTION < abs(x) < math.inf for x in numbers):
             raise TrainError(f"optimizer.{name}={value}: must be at most {MAX_OPTION}")
     require(FOLDERS, lambda path: os.path.expanduser(path)[:1] != "~", "in a known user's home")
+    require("data.text_field", bool, "a field's name, or null to read files raw")
     require("seed", lambda value: value < 2**64, "below 2**64")
     require("optimizer.betas optimizer.betas_1d", lambda value: len(value) == 2, "two numbers")
     require("optimizer.ns_coefficients", lambda value: len(value) == 3, "three numbers")

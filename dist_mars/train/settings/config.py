@@ -87,6 +87,11 @@ def as_typed(key: str, path: Path) -> str:
     return shlex.quote(f"{key}={_uninterpolated(str(path))}")
 
 
+def literal(path: Path | str) -> str:
+    """A value that neither Hydra nor OmegaConf takes for anything but this path."""
+    return _quoted(_uninterpolated(str(path)))
+
+
 def help_text(overrides: list[str]) -> str:
     folders, _ = _take_config_dirs(overrides)
     groups = "\n".join(f"  {group}={'|'.join(_choices(group, folders))}" for group in GROUPS)
@@ -142,18 +147,16 @@ def _take_config_dirs(words: list[str]) -> tuple[list[Path], list[str]]:
 
 def _compose(overrides: list[str], folders: list[Path]) -> DictConfig:
     if folders:
-        urls = ",".join(_quoted(_uninterpolated(f"file://{folder}")) for folder in folders)
+        urls = ",".join(literal(f"file://{folder}") for folder in folders)
         overrides = [*overrides, f"hydra.searchpath=[{urls}]"]
     with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         return compose("train", overrides)
 
 
 def _choices(group: str, folders: list[Path]) -> list[str]:
-    return sorted(name for root in (CONFIG_DIR, *folders) for name in _choices_in(root / group))
-
-
-def _choices_in(folder: Path) -> list[str]:
-    return [str(path.relative_to(folder).with_suffix("")) for path in folder.rglob("*.yaml")]
+    roots = [folder / group for folder in (CONFIG_DIR, *folders)]
+    found = (path.relative_to(root) for root in roots for path in root.rglob("*.yaml"))
+    return sorted(str(path.with_suffix("")) for path in found)
 
 
 def _prepare(override: str, folders: list[Path]) -> str:

@@ -1,10 +1,11 @@
 """Which optimizer trains which parameters, and with which options."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dist_mars import Mars, param_groups
 from dist_mars.train.errors import TrainError
@@ -31,48 +32,65 @@ class OptimizerPlan:
     options: dict[str, Any]
 
 
-def plan_optimizers(cfg: OptimizerConfig, model: nn.Module) -> list[OptimizerPlan]:
-    """One plan, or two for torch's Muon, which takes hidden matrices only."""
-    params = [p for p in model.parameters() if p.requires_grad]
-    tables = _embeddings_and_head(model)
-    embeddings = [p for p in params if id(p) in tables]
-    others = [p for p in params if id(p) not in tables]
-    undecayed = set() if cfg.decay_embeddings else _embeddings(model)
+def _tables(model: nn.Module, with_head: bool) -> set[Tensor]:
+    """What `param_groups` spares from decay or, `with_head`, from a matrix type. No vectors."""
+    key, value = ("mars_type", "adamw") if with_head else ("weight_decay", 0)
+    spared = [group for group in _param_groups(model, "muon") if group.get(key) == value]
+    return {p for group in spared for p in group["params"] if p.ndim >= 2}
 
+
+def choose_groups(
+    cfg: OptimizerConfig,
+    model: nn.Module,
+    tables: Callable[[nn.Module, bool], set[Tensor]] = _tables,
+) -> list[Group]:
+    """With names for parameters, as a checkpoint stores them."""
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
+    groups: list[Group]
+    if isinstance(cfg, MarsConfig):
+        groups = _auto_groups(cfg, model) if cfg.auto_groups else [{"params": list(names)}]
+        for key in ("mars_type", "gamma"):
+            if (value := getattr(cfg, f"embedding_{key}")) is not None:
+                groups = _set_apart(groups, tables(model, True), **{key: value})
+    else:
+        hidden = set()
+        if isinstance(cfg, MuonConfig):
+            hidden = {p for p in names if p.ndim == 2} - tables(model, True)
+        groups = _set_apart([{"params": list(names)}], hidden, muon=True)
+        groups = _set_apart(groups, {p for p in names if p.ndim < 2}, weight_decay=0.0)
+    if not cfg.decay_embeddings:
+        groups = _set_apart(groups, tables(model, False), weight_decay=0.0)
+    return [{**group, "params": [names[p] for p in group["params"]]} for group in groups]
+
+
+def plan_optimizers(
+    cfg: OptimizerConfig, model: nn.Module, named: list[Group]
+) -> list[OptimizerPlan]:
+    """One plan, or two for torch's Muon, which takes hidden matrices only."""
+    params = dict(model.named_parameters())
+    groups = [{**group, "params": [params[name] for name in group["params"]]} for group in named]
     if isinstance(cfg, MarsConfig):
         options = {key: value for key, value in asdict(cfg).items() if key not in TRAINERS_KEYS}
         options["state_dtype"] = low_precision(cfg.state_dtype)
-        groups: list[Group] = [{"params": params}]
-        if cfg.auto_groups:
-            groups = _auto_groups(cfg, model)
-        if cfg.embedding_mars_type is not None:
-            groups = _set_apart(groups, tables, mars_type=cfg.embedding_mars_type)
-        if cfg.embedding_gamma is not None:
-            groups = _set_apart(groups, tables, gamma=cfg.embedding_gamma)
-        return [OptimizerPlan(Mars, _set_apart(groups, undecayed, weight_decay=0.0), options)]
+        return [OptimizerPlan(Mars, groups, options)]
 
     shared = {"lr": cfg.lr, "weight_decay": cfg.weight_decay}
-    plans = []
-    if isinstance(cfg, MuonConfig):
-        hidden = [p for p in others if p.ndim == 2]
-        params = embeddings + [p for p in others if p.ndim != 2]
-        muon = {"momentum": cfg.momentum, "nesterov": cfg.nesterov, "ns_steps": cfg.ns_steps}
-        options = {**shared, **muon, "adjust_lr_fn": "match_rms_adamw"}
-        options["ns_coefficients"] = tuple(cfg.ns_coefficients)
-        plans.append(OptimizerPlan(torch.optim.Muon, [{"params": hidden}], options))
-    groups = [
-        {"params": [p for p in params if p.ndim >= 2]},
-        {"params": [p for p in params if p.ndim < 2], "weight_decay": 0.0},
-    ]
-    groups = _set_apart(groups, undecayed, weight_decay=0.0)
     options = {**shared, "betas": tuple(cfg.betas), "eps": cfg.eps, "fused": True}
-    return [*plans, OptimizerPlan(torch.optim.AdamW, groups, options)]
+    adamw = OptimizerPlan(torch.optim.AdamW, [g for g in groups if "muon" not in g], options)
+    if not isinstance(cfg, MuonConfig):
+        return [adamw]
+    muon = {"momentum": cfg.momentum, "nesterov": cfg.nesterov, "ns_steps": cfg.ns_steps}
+    options = {**shared, **muon, "adjust_lr_fn": "match_rms_adamw"}
+    options["ns_coefficients"] = tuple(cfg.ns_coefficients)
+    hidden = [p for group in groups if "muon" in group for p in group["params"]]
+    return [OptimizerPlan(torch.optim.Muon, [{"params": hidden}], options), adamw]
 
 
 def check_options(cfg: OptimizerConfig) -> None:
     """Lets the optimizers judge their own options, on a model of a few weights."""
+    model = nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 3), nn.Linear(3, 2))
     try:
-        for plan in plan_optimizers(cfg, nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 3))):
+        for plan in plan_optimizers(cfg, model, choose_groups(cfg, model)):
             # Whether a fused kernel exists depends on the device, which only the ranks know.
             plan.cls(plan.groups, **{k: v for k, v in plan.options.items() if k != "fused"})
     except ValueError as error:
@@ -92,29 +110,23 @@ def _auto_groups(cfg: MarsConfig, model: nn.Module) -> list[Group]:
         dropped += ["split_sizes", "split_dim"]
     return [
         {key: value for key, value in group.items() if key not in dropped}
-        for group in param_groups(model, cfg.mars_type)
+        for group in _param_groups(model, cfg.mars_type)
     ]
 
 
-def _set_apart(groups: list[Group], ids: set[int], **options: Any) -> list[Group]:
-    """Moves the parameters with these ids into groups of their own, which also get `options`."""
+def _set_apart(groups: list[Group], tensors: set[Tensor], **options: Any) -> list[Group]:
+    """Moves these tensors into groups of their own, which also get `options`."""
     result = []
     for group in groups:
-        if rest := [p for p in group["params"] if id(p) not in ids]:
+        if rest := [p for p in group["params"] if p not in tensors]:
             result.append({**group, "params": rest})
-        if chosen := [p for p in group["params"] if id(p) in ids]:
+        if chosen := [p for p in group["params"] if p in tensors]:
             result.append({**group, **options, "params": chosen})
     return result
 
 
-def _embeddings(model: nn.Module) -> set[int]:
-    return {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-
-
-def _embeddings_and_head(model: nn.Module) -> set[int]:
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
-    sizes = {table.num_embeddings for table in tables}
-    # An untied head is the last linear layer, and has a row for each token.
-    last = [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]
-    heads = [m for m in last if m.out_features in sizes]
-    return {id(m.weight) for m in (*tables, *heads)}
+def _param_groups(model: nn.Module, mars_type: str) -> list[Group]:
+    try:
+        return param_groups(model, mars_type)
+    except TypeError as error:
+        raise TrainError(f"optimizer: {error}, or use optimizer=mars or adamw") from None

@@ -31,6 +31,7 @@ def be_a_rank(rank, _, command, size, port, log):
         cli.main(command)
 
 
+@pytest.mark.slow
 def test_the_page_trains_stops_resumes_exports_and_loads(tmp_path, monkeypatch):
     blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/pretraining.md").read_text(), re.DOTALL)
     _install, corpus, recipe, *commands, load = blocks

@@ -49,6 +49,7 @@ def test_wsd_has_the_rates_of_transformers(steps, warm, decay):
         assert learning_rate(cfg, number) == pytest.approx(cfg.optimizer.lr * theirs(number))
 
 
+@pytest.mark.slow
 def test_a_run_is_lengthened_or_branched_before_its_decay(tmp_path, monkeypatch, capsys):
     def run(name, *overrides):
         return train_here(tiny(tmp_path, name, *WSD.split(), "eval.every=1", *overrides))

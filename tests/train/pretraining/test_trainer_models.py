@@ -12,14 +12,24 @@ import torch.distributed as dist
 import transformers
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from trainer_runs import BIGRAM, LLAMA, MIXTRAL, before_step, column, tiny, train_here, with_model
+from trainer_runs import (
+    BIGRAM,
+    LLAMA,
+    MIXTRAL,
+    before_step,
+    built,
+    column,
+    tiny,
+    train_here,
+    with_model,
+)
 
 from dist_mars.bench.soak import read_checkpoint
 from dist_mars.train import loop, strategy
 from dist_mars.train.errors import TrainError
 from dist_mars.train.models import costs, weights
 from dist_mars.train.models.build import blocks, build_model, untied_blocks
-from dist_mars.train.models.gpt import GPT, Block
+from dist_mars.train.models.gpt import Block
 from dist_mars.train.models.huggingface import empty_lm
 from dist_mars.train.settings.config import load_config
 
@@ -31,24 +41,22 @@ GPT2 = (
 )
 
 
-def built(overrides):
-    blueprint = build_model(load_config(overrides))
-    weights.allocate(blueprint.model, CPU)
-    blueprint.initialize(CPU)
-    return blueprint.model
-
-
 def assert_equal(actual, expected, **options):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, **options)
 
 
-def test_the_gpt_gets_its_constructors_weights_without_having_been_built_whole():
-    cfg = load_config(["seed=3"])
-    assert all(p.is_meta for p in build_model(cfg).model.parameters())
-    model = built(["seed=3"])
-    torch.manual_seed(3)
-    assert_equal(model.state_dict(), GPT(cfg.model).state_dict())
+def test_the_gpts_weights_depend_on_the_seed_and_the_name_alone():
+    assert all(p.is_meta for p in build_model(load_config([])).model.parameters())
+    model, other, longer = (built(words) for words in ([], ["seed=1"], ["model.seq_len=99"]))
     assert model.head.weight is model.tokens.weight
+    assert_equal(longer.blocks.state_dict(), model.blocks.state_dict())
+    assert not torch.equal(other.tokens.weight, model.tokens.weight)
+    assert not torch.equal(model.blocks[0].qkv.weight, model.blocks[1].qkv.weight)
+    for name, weight in model.named_parameters():
+        expected = (1, 0) if "norm" in name else (0, 0.01 if "_out" in name else 0.02)
+        assert (weight.mean().item(), weight.std().item()) == pytest.approx(expected, abs=1e-3), (
+            name
+        )
 
 
 def test_random_weights_depend_on_the_seed_and_the_name_alone(tmp_path):
@@ -249,7 +257,23 @@ def train_and_watch(runs):
             (folder / "seen.json").write_text(json.dumps(seen))
 
 
-def test_every_way_of_running_a_model_gives_the_same_run(tmp_path):
+AGAIN = "model.activation_checkpointing=true"
+HYBRID = "gpt", "strategy.replicas=2 strategy.cpu_offload=true"
+ROUNDED = "gpt", "strategy.param_dtype=bfloat16"
+WAYS = [
+    *((model, f"strategy=fsdp2 {AGAIN}") for model in ("gpt", "gpt2", "moe", "own", "stored")),
+    ("gpt", f"strategy=sharded_backward {AGAIN}"),
+    ("gpt", "strategy=fsdp2 compile=true"),
+    ("own", f"strategy=sharded_backward compile=true {AGAIN}"),
+    ("gpt2", "strategy.cpu_offload=true"),
+    HYBRID,
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Of a run of each model in each way, all in one job."""
+    tmp_path = tmp_path_factory.mktemp("ways")
     built(LLAMA.split()).lm.bfloat16().save_pretrained(tmp_path / "stored")
     models = {
         "gpt": "model.width=16 model.heads=2 model.layers=1 model.dropout=0.1",
@@ -258,36 +282,38 @@ def test_every_way_of_running_a_model_gives_the_same_run(tmp_path):
         "own": f"{BIGRAM} +model.penalty=0.5",
         "stored": f"model=hf model.name={tmp_path}/stored model.tokenizer=bytes",
     }
-    again = "model.activation_checkpointing=true"
-    cases = [(model, f"strategy=fsdp2 {again}") for model in models]
-    cases += [("gpt", f"strategy=sharded_backward {again}"), ("gpt", "strategy=fsdp2 compile=true")]
-    cases += [("own", f"strategy=sharded_backward compile=true {again}")]
-    hybrid = ("gpt", "strategy.replicas=2 strategy.cpu_offload=true")
-    cases += [hybrid, ("gpt2", "strategy.cpu_offload=true")]
-    rounded = ("gpt", "strategy.param_dtype=bfloat16")
-    everything = [*((model, "strategy=ddp") for model in models), *cases, rounded]
+    everything = [*((model, "strategy=ddp") for model in models), *WAYS, ROUNDED]
     folders = {case: tmp_path / str(index) for index, case in enumerate(everything)}
     runs = {
         folder: load_config(with_model(tmp_path, folder.name, f"{models[model]} {way}", "steps=2"))
         for (model, way), folder in folders.items()
     }
     forked.run(2, train_and_watch, runs)
+    return folders
 
-    seen = {case: json.loads((path / "seen.json").read_text()) for case, path in folders.items()}
-    stored = {case: read_checkpoint(folder) for case, folder in folders.items()}
-    for model, way in cases:
-        expected, actual = folders[model, "strategy=ddp"], folders[model, way]
-        assert column(actual)[0] == column(expected)[0], (model, way)  # the same first weights
-        for key in ("loss", "val_loss", "aux_loss", "grad_norm"):
-            assert column(actual, key) == pytest.approx(column(expected, key), rel=2e-5)
-        torch.testing.assert_close(
-            stored[model, way], stored[model, "strategy=ddp"], rtol=0, atol=2e-5
-        )
-        assert seen[model, way].get("compiled", False) == ("compile" in way)
-        assert model == "own" or seen[model, way]["real"] == 0
-        if model == "gpt" and "compile" not in way:
-            assert seen[model, way]["passes"] == (4 if again in way else 2)
-    assert seen[hybrid]["mesh"] == [2, 1]
-    assert seen[rounded]["dtype"] == "torch.bfloat16"
-    assert column(folders[rounded]) == pytest.approx(column(folders["gpt", "strategy=ddp"]), 1e-3)
-    assert stored[rounded]["model"]["norm.weight"].dtype == torch.float32
+
+@pytest.mark.parametrize(("model", "way"), WAYS)
+@pytest.mark.slow
+def test_every_way_of_running_a_model_gives_the_same_run(folders, model, way):
+    expected, actual = folders[model, "strategy=ddp"], folders[model, way]
+    assert column(actual)[0] == column(expected)[0]  # the same first weights
+    for key in ("loss", "val_loss", "aux_loss", "grad_norm"):
+        assert column(actual, key) == pytest.approx(column(expected, key), rel=2e-5), key
+    torch.testing.assert_close(
+        read_checkpoint(actual), read_checkpoint(expected), rtol=0, atol=2e-5
+    )
+    seen = json.loads((actual / "seen.json").read_text())
+    assert seen.get("compiled", False) == ("compile" in way)
+    assert model == "own" or seen["real"] == 0
+    if model == "gpt" and "compile" not in way:
+        assert seen["passes"] == (4 if AGAIN in way else 2)
+    if (model, way) == HYBRID:
+        assert seen["mesh"] == [2, 1]
+
+
+@pytest.mark.slow
+def test_a_run_in_bf16_keeps_its_shards_in_fp32(folders):
+    run = folders[ROUNDED]
+    assert json.loads((run / "seen.json").read_text())["dtype"] == "torch.bfloat16"
+    assert column(run) == pytest.approx(column(folders["gpt", "strategy=ddp"]), 1e-3)
+    assert read_checkpoint(run)["model"]["norm.weight"].dtype == torch.float32

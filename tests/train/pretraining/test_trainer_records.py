@@ -10,14 +10,12 @@ import ranks
 import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from trainer_runs import LLAMA, before_step, column, saved, tiny, train_here, with_model
+from trainer_runs import LLAMA, before_step, built, column, saved, tiny, train_here, with_model
 
 from dist_mars.bench.soak import read_checkpoint
 from dist_mars.train import loop, step
 from dist_mars.train.errors import Diverged, TrainError, exit_status, explaining
 from dist_mars.train.metrics import draw, read_metrics
-from dist_mars.train.models.gpt import GPT
-from dist_mars.train.settings.config import load_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -27,9 +25,7 @@ def test_the_first_row_and_the_last_line(tmp_path, monkeypatch, capsys):
     batches = []
     before_step(monkeypatch, lambda _, batch: batches.extend(batch))
     train_here(overrides)
-    cfg = load_config(overrides)
-    torch.manual_seed(0)
-    model, tokens = GPT(cfg.model), batches[0].tokens
+    model, tokens = built(overrides), batches[0].tokens
     F.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:]).backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
     first, last = read_metrics(tmp_path / "run")
@@ -108,9 +104,11 @@ def stop_and_refuse(stopped, refused):
     assert train_here(stopped).step == 2
     with pytest.raises(TrainError, match="was not written by a run"):
         train_here(refused)
+    with pytest.raises(TrainError, match="rank 0 has seed=0, but rank 1 has 1"):
+        train_here([*stopped, f"seed={torch.distributed.get_rank()}"])
 
 
-def test_all_ranks_hear_of_a_signal_between_rows_and_of_rank_0s_refusal(tmp_path):
+def test_all_ranks_hear_of_a_signal_between_rows_of_rank_0s_refusal_and_of_unlike_configs(tmp_path):
     (tmp_path / "config.yaml").write_text("mine: precious\n")
     ranks.run(2, stop_and_refuse, tiny(tmp_path, "run", "log.every=99"), tiny(tmp_path, "."))
     assert saved(tmp_path / "run") == ["step-00000002"]

@@ -1,0 +1,40 @@
+"""Keeps a crash, or a second writer, from spoiling a file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+
+@contextmanager
+def replacing(path: Path, partial: Path | None = None) -> Iterator[BinaryIO]:
+    """The file appears whole, or the old one stays. Until then it is called `partial`."""
+    partial = partial or path.with_name(f"{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def lock(path: Path, stack: ExitStack, wait: bool = True) -> bool:
+    """Holds it until `stack` closes. False on a file system without locks, as clusters have."""
+    try:
+        # A soft lock would outlive a lost node. The file stays, since it marks a run folder.
+        stack.enter_context(FileLock(path, blocking=wait, preserve_lock_file=True))
+    except OSError as error:
+        if isinstance(error, Timeout) or error.filename:
+            raise
+        return False
+    return True
