@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import inspect
 import os
@@ -14,6 +15,10 @@ os.environ["TP_SOCKET_IFNAME"] = "lo"
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# gloo's network thread spins on a lock whose holder it has just preempted. Under this policy, which
+# every process of a test inherits, a waking thread preempts nobody. Ranks run a quarter faster.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile(
     "seeded",
@@ -35,7 +40,8 @@ def pytest_runtest_setup(item):
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("ranks"):
         metafunc.fixturenames.append("world_size")
-        metafunc.parametrize("world_size", mark.args, ids="on {}".format)
+        sizes = [pytest.param(n, marks=[pytest.mark.slow] * (n > 2)) for n in mark.args]
+        metafunc.parametrize("world_size", sizes, ids="on {}".format)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,12 +55,26 @@ def pytest_pyfunc_call(pyfuncitem):
         return True
 
 
+def patch_triton_once(monkeypatch):
+    """The interpreter patches `tl` at a launch. It need not at each of our inner calls, too."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call = InterpretedFunction.__call__
+
+    def call(self, *args, **kwargs):
+        if self.fn.__module__.startswith("dist_mars"):
+            return self.rewrite()(*args, **kwargs)
+        return patch_and_call(self, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call)
+
+
 @pytest.fixture(
     params=[
         "reference",
         "foreach",
         "fused-cpu",
-        "triton-interpreter",
+        pytest.param("triton-interpreter", marks=pytest.mark.slow),
         pytest.param("reference-cuda", marks=pytest.mark.cuda),
         pytest.param("foreach-cuda", marks=pytest.mark.cuda),
         pytest.param("fused-cuda", marks=pytest.mark.cuda),
@@ -70,6 +90,7 @@ def kernel(request, monkeypatch):
         from dist_mars.kernels import cuda, select
 
         monkeypatch.setattr(select, "_fused_kernel", lambda device: cuda.TritonKernel)
+        patch_triton_once(monkeypatch)
     options = {"reference": {"foreach": False}, "foreach": {"foreach": True}}
     device = "cuda" if name.endswith("cuda") else "cpu"
     return device, options.get(name.split("-")[0], {"fused": True})

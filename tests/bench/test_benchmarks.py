@@ -1,5 +1,6 @@
 """The benchmarks run and count correctly. No test asserts a time."""
 
+import functools
 import json
 import math
 import subprocess
@@ -8,6 +9,7 @@ import gpu_check
 import manual
 import pytest
 import ranks
+import torch
 
 from dist_mars.bench import scale, shapes
 from dist_mars.cli import main
@@ -46,7 +48,10 @@ def test_matrices_meet_torchs_muon_and_are_dealt_evenly(tmp_path):
     ("measure", "only", "count"),
     [("time", "dist_mars|AdamW", 11), ("memory", "flags", 1), ("overlap", "", 5)],
 )
-def test_iteration(measure, only, count, tmp_path):
+def test_iteration(measure, only, count, tmp_path, monkeypatch):
+    if measure != "memory":  # which needs fresh processes; the others need not import torch again
+        forked = functools.partial(torch.multiprocessing.start_processes, start_method="forkserver")
+        monkeypatch.setattr(torch.multiprocessing, "spawn", forked)
     options = f"--model tiny --rounds 1 --device cpu --ranks 2 --measure {measure}".split()
     documented = "--measure memory" if measure == "memory" else "--rounds"
     main(

@@ -171,20 +171,32 @@ def test_uneven_inputs():
         assert_same_training(optimizer, timm_run(steps=2))
 
 
+# Each mode loses it on both sides of backward, and there each route meets each fault.
 @pytest.mark.ranks(3, may_die=[1], timeout=40)
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("after_backward", [False, True])
-@pytest.mark.parametrize("fault", ["dies", "stalls"])
-@pytest.mark.parametrize("smallest_p2p", [40, p2p.SMALLEST_BYTES])
-def test_a_lost_peer_raises_in_that_step(mode, fault, after_backward, smallest_p2p):
-    p2p.SMALLEST_BYTES = smallest_p2p
+@pytest.mark.parametrize(
+    ("mode", "when", "route", "fault"),
+    [
+        ("no hook", "before", "collective", "dies"),
+        ("hook", "before", "collective", "stalls"),
+        ("hook", "before", "p2p", "dies"),
+        ("in backward", "before", "collective", "dies"),
+        ("in backward", "before", "p2p", "stalls"),
+        ("no hook", "after", "p2p", "stalls"),
+        ("no hook", "after", "collective", "dies"),
+        ("hook", "after", "p2p", "dies"),
+        ("in backward", "after", "collective", "stalls"),
+    ],
+)
+def test_a_lost_peer_raises_in_that_step(mode, when, route, fault):
+    if route == "p2p":
+        p2p.SMALLEST_BYTES = 40
     ddp, optimizer = sharded(mode)
     train(ddp, optimizer, 3)
     dist.barrier()
     if fault == "stalls":
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
     if dist.get_rank() == 1:
-        if after_backward:
+        if when == "after":
             backward(ddp)
         time.sleep(600 if fault == "stalls" else 0)
         os._exit(0)
