@@ -4,17 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL := setup.py dist_mars/kernels/cpu.cpp $(wildcard dist_mars/kernels/*.h)
 
-.PHONY: train test test-torch gpu-check
+.PHONY: train test test-fast test-torch gpu-check
 
 train: $(VENV)/installed
 	$(BIN)/dist-mars train $(ARGS)
 
-test: $(VENV)/installed-test
+test-fast: SELECT := -m "not slow"
+test test-fast: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(SELECT) $(ARGS)
 
 # The suite on another release, in an environment of its own: make test-torch TORCH=2.11.0
 test-torch:

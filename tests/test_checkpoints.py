@@ -59,6 +59,7 @@ def relay(kind, leg, folder):
     assert_same_training(optimizer, timm_run(Net(**AWKWARD), steps=2 * leg + 2))
 
 
+@pytest.mark.slow
 def test_one_checkpoint_moves_between_classes_and_sizes(tmp_path):
     legs = [
         ("in backward", 3),
@@ -99,6 +100,7 @@ def resume(folder, modes):
             torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 # From three ranks on, the order of DDP's own all-reduce changes when it rebuilds its buckets.
 @pytest.mark.parametrize(("world", "modes"), [(2, MODES), (3, MODES[1:])])
 def test_a_resume_is_bit_equal(world, modes, tmp_path):

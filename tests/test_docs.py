@@ -33,6 +33,7 @@ def run_page(page, folder):
         exec(compile(code, file, "exec"), names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, SCRIPTS)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     for package in "transformers", "lightning", "accelerate", "timm":

@@ -106,6 +106,7 @@ def test_sharded_equals_one_process():
     assert_same_training(train(model, Mars(model.parameters(), **options)), by_hand(alone, 2.0))
 
 
+@pytest.mark.slow
 def test_lightnings_accumulation_is_refused(tmp_path):
     lightning = pytest.importorskip("lightning")
 

@@ -99,6 +99,7 @@ def test_it_steps_inside_a_scripted_module(dtype, one_by_one, options):
     assert_same_training(ours, train(Mars(weights(dtype=dtype), foreach=False, **options)), 0)
 
 
+@pytest.mark.slow
 @needs_script
 def test_the_class_itself_can_be_scripted_from_anywhere():
     code = "import torch, dist_mars; print(torch.jit.script(dist_mars._FunctionalMars).__name__)"

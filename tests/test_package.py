@@ -42,6 +42,7 @@ def installed(folder, **environment):
     return dict(cwd=folder, env=os.environ | {"PYTHONPATH": os.pathsep.join(path)})
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_wheel_brings_the_kernel_and_the_configs(tmp_path):
     options = installed(tmp_path)
@@ -59,6 +60,7 @@ def test_a_wheel_brings_the_kernel_and_the_configs(tmp_path):
     assert (tmp_path / "run/loss.png").exists()
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_install_succeeds_and_says_so(tmp_path):
     options = installed(tmp_path, CC="false", CXX="false")
     done = python("-S", "-c", STEP, **options)

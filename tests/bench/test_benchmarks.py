@@ -25,6 +25,7 @@ def step_benchmark(rank, _, out):
         main([*manual.arguments(command), *small])
 
 
+@pytest.mark.slow
 def test_step_writes_ratios_and_a_plot(tmp_path):
     ranks.run(1, step_benchmark, tmp_path, backend=None)  # it changes the process's malloc
     found = {row["contender"]: row for row in rows(tmp_path / "step-small-tensors-cpu.json")}
@@ -44,6 +45,7 @@ def test_matrices_meet_torchs_muon_and_are_dealt_evenly(tmp_path):
     assert all(1 <= row["8 ranks"] <= 1.15 for row in rows(tmp_path / "matrices-balance.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "only", "count"),
     [("time", "dist_mars|AdamW", 11), ("memory", "flags", 1), ("overlap", "", 5)],
@@ -67,6 +69,7 @@ def test_iteration(measure, only, count, tmp_path, monkeypatch):
     assert len(rows(tmp_path / f"iteration-{measure}-cpu.json")) == count
 
 
+@pytest.mark.slow
 def test_iteration_on_a_limited_link(tmp_path):
     shaping = (
         "unshare --net --map-root-user tc qdisc add dev lo root tbf rate 1gbit burst 1mb limit 1mb"
@@ -103,6 +106,7 @@ def scale_benchmark(rank, _, out):
     main([*manual.arguments("bench scale"), "--rounds=1", f"--out={out}"])
 
 
+@pytest.mark.slow
 def test_one_rank_of_many_sends_what_ddp_sends(tmp_path):
     ranks.run(1, scale_benchmark, tmp_path, backend=None)
     row = rows(tmp_path / "scale-ranks.json")[-1]

@@ -353,6 +353,7 @@ def then_alone(scenario, folder):
         scenario(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "package"),
     [(hugging_face, "transformers"), (lightning, "lightning"), (accelerate, "accelerate")],
@@ -387,6 +388,7 @@ def test_a_hook_that_cannot_be_registered_is_named():
         start(lambda ddp: ddp.register_comm_hook(None, post_localSGD_hook.post_localSGD_hook))
 
 
+@pytest.mark.slow
 def test_no_framework_is_imported_until_it_is_used():
     code = (
         "import sys, dist_mars.integrations as package, dist_mars.integrations.common\n"

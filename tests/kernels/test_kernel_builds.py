@@ -16,6 +16,7 @@ from dist_mars.algorithm.rule import Rule
 from dist_mars.kernels import cpu, select, tables, upload
 
 
+@pytest.mark.slow
 def test_triton_compiles_for_ampere_and_hopper():
     pytest.importorskip("triton")
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}

@@ -31,6 +31,7 @@ def layouts(name):
         assert all_reduce.call_count == dimensions * (2 if options else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "world"), [("fsdp2", 2), ("fsdp2", 3), ("hsdp", 4), ("tp", 2), ("fsdp2 and tp", 4)]
 )

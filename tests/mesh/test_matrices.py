@@ -93,6 +93,7 @@ def resume(folder):
     assert_as_one_process(feed(model, ours, 2, 3), 5)
 
 
+@pytest.mark.slow
 def test_parts_and_experts_in_every_mode_and_through_a_checkpoint(tmp_path):
     ranks.run(3, every_mode, tmp_path)
     ranks.run(2, resume, tmp_path)
@@ -128,6 +129,7 @@ def real_model(kind):
     assert_same_movement(train(model, ours, 4, **data), theirs, start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "world"),
     [("hook", 3), ("in backward", 3), ("fsdp2", 3), ("hsdp", 4), ("fsdp2 and tp", 4), ("tp", 2)],

@@ -194,6 +194,7 @@ class Loop(RuleBasedStateMachine):
             assert_same_training(self.ours, self.theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, timeout=200)
 @pytest.mark.parametrize("mode", ["no hook", *HOOKS])
 def test_any_sequence(mode):

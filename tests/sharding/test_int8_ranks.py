@@ -139,6 +139,7 @@ def into_fp32(file):
     assert_moved_alike(ours, alone(8, state_dtype=None), 0.05)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_bit_for_bit_on_other_ranks_and_converts(tmp_path):
     ranks.run(3, relay, 0, tmp_path)
     ranks.run(2, relay, 1, tmp_path)

@@ -113,6 +113,7 @@ def test_clip_between_backwards():
         assert_same_training(train(ddp, optimizer), timm_run())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_failed_backward():
     def fail(grad):
@@ -184,6 +185,7 @@ def test_later_and_frozen_ddp():
         train(ddp, optimizer, 2 + dist.get_rank())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_moved_state():
     def offload_and_back(part):

@@ -164,6 +164,7 @@ def test_new_tables_on_one_rank(smallest_p2p):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @both_routes
 def test_compiled_on_one_rank(smallest_p2p):
@@ -253,6 +254,7 @@ def raw_backend(graph, inputs):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("where", ["ddp", "module", "layer", "forward", "function", "late", "twin"])
 def test_compiled_code_sees_finished_weights_and_does_not_recompile(where):

@@ -52,6 +52,7 @@ def test_groups_and_scheduler(mode):
     assert_same_training(ours, train(alone, theirs, whole=True, scheduler=schedule(theirs)))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_ddp_options(mode):
@@ -137,6 +138,7 @@ def test_reduce_scatter(mode):
     test_plain(mode)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_point_to_point(mode):
