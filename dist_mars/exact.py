@@ -12,8 +12,7 @@ from dist_mars.algorithm.codes import encoded_last_grad, is_coded
 from dist_mars.algorithm.precision import compute_dtype
 from dist_mars.compat.private import local
 from dist_mars.engine.cache import Cache
-from dist_mars.engine.step import Step
-from dist_mars.functional import _FunctionalMars
+from dist_mars.engine.step import Step, Tally
 from dist_mars.kernels.dispatch import Dispatch
 
 
@@ -57,10 +56,9 @@ def at_previous_weights(
         forget_copies()
 
 
-def with_last_grads(engine: _FunctionalMars, step: Step) -> Dispatch:
+def with_last_grads(step: Step) -> Dispatch:
     """Kernels whose last_grad are the gradients of `step`. The state does not keep them."""
-    engine.measure(step)
-    engine.reduce(step)
+    step.run(through="reduce")
     tensors = []
     for tensor, grad, scale in zip(step.kernels.tensors, step.kernels.grads, step.sums[:, SCALE]):
         rule, state = step.settings.rules[tensor.rule], tensor.state
@@ -77,15 +75,12 @@ def with_last_grads(engine: _FunctionalMars, step: Step) -> Dispatch:
     return Dispatch(tensors)
 
 
-def run_exact(engine: _FunctionalMars, step: Step) -> None:
+def finish(step: Step, tally: Tally) -> None:
     """Steps, and remembers the weights that the step started from."""
     before = [tensor.weight.clone() for tensor in step.kernels.tensors]
-    engine.measure(step)
+    step.run(through="measure")
     measured = step.sums
-    engine.reduce(step)
-    engine.apply(step)
-    engine.precondition(step)
-    engine.record([step])
+    step.finish(tally)
     skipped = (measured[:, USED] > 0) & (step.sums[:, USED] == 0)
     for tensor, weight, skip in zip(step.kernels.tensors, before, skipped):
         previous = tensor.state["prev_param"]

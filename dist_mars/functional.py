@@ -1,5 +1,6 @@
-"""_FunctionalMars: the one thing that steps, for every class. It knows no process group."""
+"""_FunctionalMars: the scriptable optimizer that torch's own hooks and wrappers build."""
 
+import operator
 import threading
 import warnings
 import weakref
@@ -9,23 +10,20 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dist_mars.algorithm.clip import AGREE, GG, USED, apply_limits, global_norm
 from dist_mars.compat import introspection, private
-from dist_mars.engine.cache import Cache, Settings
-from dist_mars.engine.comm import ALONE
+from dist_mars.engine.cache import Cache
 from dist_mars.engine.scripted import scripted_step
+from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
-from dist_mars.engine.stacks import move_along_stacks, stack_momenta
 from dist_mars.engine.step import Step
 from dist_mars.kernels.strides import is_dense
-from dist_mars.kernels.upload import capturing
 from dist_mars.options import Options, checked_as_new, read_options, refuse_for_part_of_model
+from dist_mars.stored.convert import conform
 
 # torch's DDP hooks call `step` from the threads that complete their collectives.
 _LOCK = threading.Lock()
 # What holds addresses is kept beside each optimizer, not in it, so that copies leave it out.
 _CACHES: weakref.WeakKeyDictionary[Any, dict[Tensor | None, Cache]] = weakref.WeakKeyDictionary()
-_CAPTURED: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 @private.scriptable_on_request
@@ -86,6 +84,8 @@ class _FunctionalMars:
         if len(params) == 0 and not _allow_empty_param_list:
             raise ValueError("optimizer got an empty parameter list")
         self.options = options
+        self.amsgrad, self.maximize = options.amsgrad, options.maximize
+        self.foreach, self.fused = options.foreach, options.fused
         self.defaults = {
             "lr": options.lr,
             "beta1": options.betas[0],
@@ -103,40 +103,6 @@ class _FunctionalMars:
     @property
     def skipped_steps(self) -> int:
         return int(self._skipped)
-
-    # As in _FunctionalAdam. Properties, since the release's pickles lack such attributes.
-
-    @property
-    def amsgrad(self) -> bool:
-        return self.options.amsgrad
-
-    @amsgrad.setter
-    def amsgrad(self, value: bool) -> None:
-        self._set("amsgrad", value)
-
-    @property
-    def maximize(self) -> bool:
-        return self.options.maximize
-
-    @maximize.setter
-    def maximize(self, value: bool) -> None:
-        self._set("maximize", value)
-
-    @property
-    def foreach(self) -> bool | None:
-        return self.options.foreach
-
-    @foreach.setter
-    def foreach(self, value: bool | None) -> None:
-        self._set("foreach", value)
-
-    @property
-    def fused(self) -> bool | None:
-        return self.options.fused
-
-    @fused.setter
-    def fused(self, value: bool | None) -> None:
-        self._set("fused", value)
 
     def step(self, gradients: list[Tensor | None]) -> None:
         """Steps each parameter with the gradient at its position; None leaves it alone."""
@@ -176,19 +142,18 @@ class _FunctionalMars:
     def _options_now(self) -> Options:
         d, o = self.defaults, self.options
         return Options(
-            d["lr"], (d["beta1"], d["beta2"]), d["eps"], d["weight_decay"], d["gamma"],
-            o.mars_type, o.optimize_1d, o.lr_1d_factor, o.betas_1d, o.caution, o.weight_decay_1d,
-            o.clip_threshold, o.correct_first_step, o.amsgrad, o.maximize,
-            o.decoupled_weight_decay, o.max_grad_norm, o.skip_nonfinite, o.foreach, o.fused,
-            o.state_dtype, o.stacked, o.split_sizes, o.split_dim, o.ns_steps, o.ns_coefficients,
-            o.cautious_decay,
+            d["lr"], (d["beta1"], d["beta2"]), d["eps"], d["weight_decay"], d["gamma"], *o[5:13],
+            self.amsgrad, self.maximize, *o[15:18], self.foreach, self.fused, *o[20:],
         )  # fmt: skip
 
     # From here on, Python only.
 
     @torch.jit.unused
-    def _set(self, name: str, value: bool | None) -> None:
-        self.options = self.options._replace(**{name: value})  # type: ignore[arg-type]
+    def __setstate__(self, state: Any) -> None:
+        """Some pickles have the four flags only among their options."""
+        flags = "amsgrad", "maximize", "foreach", "fused"
+        vars(self).update(zip(flags, operator.attrgetter(*flags)(state["options"])))
+        vars(self).update(state)
 
     @torch.jit.unused
     def _step_eagerly(
@@ -204,9 +169,11 @@ class _FunctionalMars:
             chosen = [i for i, p in enumerate(params) if grads[i] is not None or p in self.state]
             if key not in caches or not caches[key].fits(params, chosen, self.state, settings):
                 shards = [_plain_shard(params[i]) for i in chosen]
+                for i, shard in zip(chosen, shards):
+                    conform(self.state, shard, settings.buffers(shard, 0), i)
                 caches[key] = Cache(chosen, [0] * len(chosen), shards, self.state, settings)
             if chosen:
-                self.run(Step(caches[key].kernels, [grads[i] for i in chosen], settings))
+                Step(caches[key].kernels, [grads[i] for i in chosen], settings).finish(self)
 
     @torch.jit.unused
     def state_dict(self) -> Any:
@@ -217,89 +184,9 @@ class _FunctionalMars:
             "param_groups": [self.param_group | {"params": list(range(len(params)))}],
         }
 
-    # A step's phases, in their order. DDP's hook calls them one by one, to overlap them.
-
-    @torch.jit.unused
-    def run(self, step: Step) -> None:
-        """A whole step, in as few passes as its options allow."""
-        s = step.settings
-        coupled = step.comm is not ALONE or step.may_skip or s.max_grad_norm is not None
-        if coupled or s.cautious or not s.elementwise:
-            self.measure(step)
-            self.reduce(step)
-            self.apply(step)
-            self.precondition(step)
-        else:
-            self._bind(step)
-            step.sums = step.kernels.measure_and_apply()
-            step.kernels.release()
-        self.record([step])
-
-    @torch.jit.unused
-    def _bind(self, step: Step) -> None:
-        rules = step.settings.rules
-        if capturing(step.kernels.device):
-            if any(getattr(rule.lr, "is_cpu", False) for rule in rules):
-                raise RuntimeError("a CUDA graph would freeze a tensor lr that is on the CPU")
-            # The graph holds the addresses of their tables for as long as it is replayed.
-            _CAPTURED.setdefault(self, []).extend([step.kernels, step.comm])
-        step.kernels.bind(step.grads, rules, step.may_skip)
-
-    @torch.jit.unused
-    def measure(self, step: Step) -> None:
-        """Reads the gradients once, for this rank's table of sums, and sends that off."""
-        self._bind(step)
-        step.sums = step.kernels.measure()
-        if step.used is not None:
-            step.sums[:, USED] = step.used
-        step.wait_for_sums = step.comm.start_reduce(step.sums, GG, USED)
-
-    @torch.jit.unused
-    def reduce(self, step: Step) -> None:
-        """Waits for the sums of whole tensors, and enters the global clip and the skips."""
-        step.wait_for_sums()
-        s = step.settings
-        if step.may_skip or s.max_grad_norm is not None:
-            flags = step.kernels.skip_flags(s.rules)
-            step.sums, step.kept = apply_limits(step.sums, flags, s.max_grad_norm, *step.scaling)
-
-    @torch.jit.unused
-    def apply(self, step: Step) -> None:
-        """Updates the state, and the weights of the elementwise types."""
-        if step.settings.cautious:
-            step.kernels.count(step.sums)
-            step.comm.start_reduce(step.sums, AGREE, AGREE)()
-        step.kernels.apply(step.sums)
-
-    @torch.jit.unused
-    def precondition(self, step: Step) -> None:
-        """Moves the weights of the matrix types, which ends the step."""
-        if not step.settings.elementwise:
-            with torch.autocast(step.sums.device.type, enabled=False):
-                stacks = stack_momenta(step)
-                step.comm.precondition(stacks)
-                move_along_stacks(step, stacks)
-        step.kernels.release()
-
-    @torch.jit.unused
-    def precondition_applied(self, whole: Step, sums: Tensor) -> None:
-        """After stepping in buckets, each of which has too few matrices to keep all ranks busy."""
-        self._bind(whole)
-        whole.sums = sums
-        self.precondition(whole)
-
-    @torch.jit.unused
-    def record(self, steps: list[Step]) -> None:
-        """Notes the norm and any skip, however many buckets made up the optimizer's step."""
-        sums = torch.cat([step.sums.detach().to(steps[0].sums.device) for step in steps])
-        self.grad_norm = global_norm(sums, steps[0].scaling.loss_scale).float()
-        if kept := [step.kept.view(-1).to(sums.device) for step in steps if step.kept is not None]:
-            self._skipped = self._skipped.to(sums.device, non_blocking=sums.is_cuda)
-            self._skipped += ~torch.cat(kept).all()  # in place, so a captured graph counts on
-
 
 def _checked(options: Options) -> Options:
-    return Options(**checked_as_new(options._asdict()))
+    return Options(**checked_as_new(options._asdict()))  # TorchScript cannot parse **
 
 
 def _plain_shard(param: Tensor) -> Shard:

@@ -1,7 +1,8 @@
 """Mars: the torch.optim.Optimizer. Groups, closures, loss scaling and state dicts."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,37 +12,27 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from dist_mars import exact
 from dist_mars.compat import introspection, private
-from dist_mars.engine.cache import Cache, Settings, conform_state
+from dist_mars.engine.cache import Cache
 from dist_mars.engine.comm import ALONE
+from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
-from dist_mars.functional import _FunctionalMars
 from dist_mars.kernels import select
 from dist_mars.kernels.upload import capturing
 from dist_mars.mesh.agreement import together
-from dist_mars.mesh.comm import comm_of
-from dist_mars.options import (
-    LATER_OPTIONS,
-    as_floats,
-    checked_as_new,
-    drop_later_defaults,
-    read_options,
-    refuse_for_part_of_model,
-)
-from dist_mars.state_dict import (
-    describe_state,
-    gathered,
-    is_cut_otherwise,
-    loaded_state,
-    merged_groups,
-    write_group,
-    written,
-)
-from dist_mars.sync import LocalSync, Sync
+from dist_mars.options import DEFAULTS, LATER_OPTIONS, checked_as_new, with_options
+from dist_mars.roster import Roster
+from dist_mars.stored import read, write
+from dist_mars.stored.format import drop_later_defaults, refuse_newer
 
 Closure = Callable[[], Any]
 
-# These concern a step as a whole, so all groups must agree on them.
-WHOLE_STEP_OPTIONS = ("max_grad_norm", "exact", "differentiable")
+
+def _in_roster(name: str) -> Any:
+    """Wrappers assign to an optimizer's state and groups, and the hook must see that too."""
+    return property(
+        lambda self: getattr(self._roster, name),
+        lambda self, value: setattr(self._roster, name, value),
+    )
 
 
 class Mars(Optimizer):
@@ -51,65 +42,35 @@ class Mars(Optimizer):
     every option.
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 3e-3,
-        betas: Sequence[float] = (0.9, 0.99),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        gamma: float = 0.025,
-        mars_type: str = "adamw",
-        optimize_1d: bool = False,
-        lr_1d_factor: float = 1.0,
-        betas_1d: Sequence[float] | None = None,
-        caution: bool = False,
-        *,
-        weight_decay_1d: float | None = None,
-        clip_threshold: float | None = 1.0,
-        correct_first_step: bool = False,
-        amsgrad: bool = False,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = True,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        state_dtype: torch.dtype | None = None,
-        exact: bool = False,
-        stacked: bool = False,
-        split_sizes: int | Sequence[int] | None = None,
-        split_dim: int = 0,
-        ns_steps: int = 5,
-        ns_coefficients: Sequence[float] = (3.4445, -4.7750, 2.0315),
-        cautious_decay: bool = False,
-    ) -> None:
-        self._set_up(params, locals(), LocalSync())
+    state, param_groups = _in_roster("state"), _in_roster("groups")
 
-    def _set_up(self, params: ParamsT, arguments: dict[str, Any], sync: Sync) -> None:
-        defaults = checked_as_new(arguments)
+    @with_options
+    def __init__(self, params: ParamsT, *args: Any, **options: Any) -> None:
+        given = inspect.signature(Mars).bind(params, *args, **options).arguments
+        defaults = checked_as_new(DEFAULTS | given)
         # As in timm, the 1-D betas do not follow a group's or a scheduler's betas.
         defaults["betas_1d"] = defaults["betas_1d"] or defaults["betas"]
-        self._start_engine(sync)
-        self._part_of_model = introspection.given_part_of_model()
+        self._start([], {}, introspection.given_part_of_model())
         super().__init__(params, defaults)
 
-    def _start_engine(self, sync: Sync) -> None:
-        self._engine = _FunctionalMars([], _allow_empty_param_list=True)
-        self._cache: Cache | None = None
-        self._sync = sync
+    def _start(self, groups: list[dict[str, Any]], state: Any, part_of_model: bool) -> None:
+        self._roster = Roster(groups, state, part_of_model)
         self._changes = 0  # steps and loads, so that a copy of the state can tell that it is old
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_part_of_model": self._part_of_model}
+        return super().__getstate__() | {"_part_of_model": self._roster.part_of_model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        own = dict(state)
+        self._start(own.pop("param_groups"), own.pop("state"), own.pop("_part_of_model", False))
+        super().__setstate__(own)
         self.defaults = LATER_OPTIONS | self.defaults
+        for group in self.param_groups:
+            refuse_newer(group)
         self._complete_groups()
-        self._start_engine(LocalSync())
+
+    def _enter(self, method: str) -> None:
+        """Raises if this is the wrong moment to call that method."""
 
     def _complete_groups(self) -> None:
         for group in self.param_groups:
@@ -119,22 +80,21 @@ class Mars(Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The last global gradient norm before clipping, of all that this optimizer steps."""
-        return self._engine.grad_norm
+        return self._roster.grad_norm
 
     @property
     def skipped_steps(self) -> int:
         """How many steps skipped a tensor since this object was made. Waits for a GPU."""
-        return self._engine.skipped_steps
+        return int(self._roster._skipped)
 
     @property
     def kernel(self) -> str:
         """The kernel that steps the parameters; several are joined by "+"."""
-        settings, names = self._structure(self.param_groups), set()
+        settings, names = self._roster.structure(self.param_groups), set()
         with torch.no_grad():
-            for param, group in zip(self._params(), self._group_indices()):
-                o, coded = settings.groups[group], settings.wants_codes(param, group)
-                weight = self._sync.shard_of(param, coded).weight
-                names.add(select.choose(weight, o.foreach, o.fused, coded).name)
+            for shard, group in self._roster.shards(settings):
+                o, coded = settings.groups[group], settings.wants_codes(shard.param, group)
+                names.add(select.choose(shard.weight, o.foreach, o.fused, coded).name)
         return "+".join(sorted(names))
 
     @property
@@ -144,35 +104,26 @@ class Mars(Optimizer):
         Not always, because Lightning refuses to clip for an optimizer that says yes.
         """
         fused = any(group["fused"] for group in self.param_groups)
-        fp16 = any(param.dtype == torch.float16 for param in self._params())
-        return fused or fp16 or self._sync.hides_gradients
+        fp16 = any(param.dtype == torch.float16 for param in self._roster.params())
+        return fused or fp16
 
     @private.not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._sync.enter("zero_grad")
+        self._enter("zero_grad")
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._sync.enter("add_param_group")
+        self._enter("add_param_group")
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         try:
-            group.update(checked_as_new({"format_version": 1} | group))
-            self._structure([self.param_groups[0], group]).check_splits(group["params"], 1)
-            self._check_params(group["params"])
+            group.update(checked_as_new(group))
+            group.setdefault("format_version", 1)
+            self._roster.structure([self.param_groups[0], group]).check_splits(group["params"], 1)
+            self._roster.check(group["params"])
         except ValueError:
             self.param_groups.pop()
             raise
-
-    def _check_params(self, params: Sequence[Tensor]) -> None:
-        if len(set(map(id, params))) != len(params):
-            raise ValueError("a parameter appears twice in one group; list a tied one once")
-        if any(map(private.is_flattened_by_fsdp1, params)):
-            raise ValueError(
-                "FullyShardedDataParallel (FSDP1) flattens parameters, which would silently turn "
-                "MARS into AdamW. Use FSDP2: torch.distributed.fsdp.fully_shard."
-            )
-        self._sync.check(params, self.param_groups[0]["differentiable"])
 
     @private.not_compiled
     def step(self, closure: Closure | None = None) -> Any:
@@ -180,7 +131,7 @@ class Mars(Optimizer):
         if self._is_checkpoint_probe():
             self._create_state()
             return None
-        self._sync.enter("step")
+        self._enter("step")
         self._changes += 1
         self._complete_groups()
         with torch.set_grad_enabled(self.param_groups[0]["differentiable"]):
@@ -200,15 +151,17 @@ class Mars(Optimizer):
             return closure()
 
     def _update(self) -> None:
-        cache, settings = self._prepare()
+        cache, settings = self._roster.prepare()
         if not cache.params:
             return
-        if step := self._next_step(cache, settings):
-            self._sync.fetch_weights()
-            self._engine.run(step)
-            if step.scaling.overflow is not None and step.kept is not None:
-                introspection.report_overflow(self, ~step.kept.all())
-        self._sync.publish_weights()
+        device = cache.params[0].device
+        if capturing(device) and not all(group["capturable"] for group in self.param_groups):
+            raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
+        step = self._next_step(cache, settings, self._scaling(cache))
+        step.finish(self._roster)
+        if step.scaling.overflow is not None and step.kept is not None:
+            introspection.report_overflow(self, ~step.kept.all())
+        self._roster.publish_weights()
 
     def _step_exact(self, closure: Closure | None) -> Any:
         if closure is None:
@@ -217,135 +170,62 @@ class Mars(Optimizer):
                 "it evaluates the batch at the previous weights too"
             )
         exact.refuse_accumulation(closure)
-        if any(p.requires_grad and not self.state.get(p) for p in self._params()):
-            self._create_state()
-        cache, _ = self._prepare()
+        roster = self._roster
+        if any(p.requires_grad and not self.state.get(p) for p in roster.params()):
+            roster.create_state()
+        cache, _ = roster.prepare()
         if not cache.params:
             return self._evaluate(closure)
-        self._sync.fetch_weights()
+        roster.fetch_weights()
         fsdp_modules = [] if cache.comm is ALONE else private.fsdp2_modules()
-        with exact.at_previous_weights(cache, self._sync.publish_weights, fsdp_modules):
+        with exact.at_previous_weights(cache, roster.publish_weights, fsdp_modules):
             self.zero_grad()
             self._evaluate(closure)
-        cache, settings = self._prepare()
-        earlier = self._next_step(cache, settings)
-        assert earlier is not None  # stepping in backward refuses `exact`
-        kernels = exact.with_last_grads(self._engine, earlier)
-        del earlier
+        cache, settings = roster.prepare()
+        kernels = exact.with_last_grads(self._next_step(cache, settings, self._scaling(cache)))
         self.zero_grad()
         loss = self._evaluate(closure)
-        step = self._next_step(cache, self._settings(self.param_groups))
-        assert step is not None
+        step = self._next_step(cache, roster.settings(roster.groups), self._scaling(cache))
         step.kernels = kernels
-        self._sync.fetch_weights()
-        exact.run_exact(self._engine, step)
-        self._sync.publish_weights()
+        exact.finish(step, roster)
+        roster.publish_weights()
         return loss
 
-    def _next_step(self, cache: Cache, settings: Settings) -> Step | None:
-        """None if backward has taken it already."""
-        device = cache.params[0].device
-        if capturing(device) and not all(group["capturable"] for group in self.param_groups):
-            raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
-        # GradScaler sets these two for the length of its step.
+    def _next_step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
+        return self._roster.step_on_grads(cache, settings, scaling)
+
+    def _scaling(self, cache: Cache) -> Scaling:
+        """GradScaler sets these two for the length of its step."""
         given = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        scaling = Scaling(*(None if t is None else t.to(device).reshape(()) for t in given))
-        grads = self._sync.gradients(cache, settings, scaling)
-        return None if grads is None else Step(cache.kernels, grads, settings, cache.comm, scaling)
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _settings(self, groups: Sequence[dict[str, Any]]) -> Settings:
-        for name in WHOLE_STEP_OPTIONS:
-            values = {as_floats({name: group[name]})[name] for group in groups}
-            if len(values) > 1:
-                raise ValueError(f"{name} must be the same in every group, but it is {values}")
-        if self._part_of_model:
-            refuse_for_part_of_model(groups[0])
-        options = [read_options(group) for group in groups]
-        if groups[0]["differentiable"]:
-            options = [o._replace(foreach=False) for o in options]
-        return Settings(options, groups[0]["exact"])
-
-    def _structure(self, groups: Sequence[dict[str, Any]]) -> Settings:
-        """The settings for what takes no step, and so must not depend on the rate."""
-        return self._settings([group | {"lr": 0.0} for group in groups])
-
-    def _group_indices(self) -> list[int]:
-        return [i for i, group in enumerate(self.param_groups) for _ in group["params"]]
-
-    def _prepare(self) -> tuple[Cache, Settings]:
-        """The present options, and a cache that fits them, the parameters and the state."""
-        settings, params = self._settings(self.param_groups), self._params()
-        members = self._sync.members(params, self.state)
-        # A cache made without autograd holds detached tensors.
-        cache = None if torch.is_grad_enabled() else self._cache
-        if cache and cache.fits(params, members, self.state, settings):
-            return cache, settings
-        self._check_params(params)
-        del cache
-        self._drop_cache()  # frees the old buffers before new ones are made
-        indices = self._group_indices()
-        params, groups = [params[i] for i in members], [indices[i] for i in members]
-        shards = self._sync.lay_out(params, list(map(settings.wants_codes, params, groups)))
-        self._recut_state(settings)
-        self._cache = cache = Cache(members, groups, shards, self.state, settings, comm_of(shards))
-        cache.when_stale(self._on_stale)
-        return cache, settings
-
-    def _recut_state(self, settings: Settings) -> None:
-        """Collective, where a change of state_dtype has moved a tensor's cut."""
-        for param, group in zip(self._params(), self._group_indices()):
-            if entry := self.state.get(param):
-                shard = self._sync.shard_of(param, settings.wants_codes(param, group))
-                if is_cut_otherwise(entry, shard):
-                    whole = gathered(entry, keep=True)
-                    self.state[param] = shard.conform(whole, settings.buffers(shard, group))
-
-    def _on_stale(self, cache: Cache) -> None:
-        if cache is self._cache:
-            self._drop_cache()
-
-    def _drop_cache(self) -> None:
-        self._cache = None
-        self._sync.lay_out([], [])
+        device = cache.params[0].device
+        return Scaling(*(None if t is None else t.to(device).reshape(()) for t in given))
 
     def _create_state(self) -> None:
-        """Starts no collective, so one rank may do it alone."""
-        settings = self._structure(self.param_groups)
+        self._roster.create_state()
         if introspection.in_checkpoint_helper():
             # With flatten_optimizer_state_dict, it demands the keys of the live groups.
             for live in self.param_groups:
                 drop_later_defaults(live)
-        with torch.inference_mode(False), torch.no_grad():
-            for i, (param, group) in enumerate(zip(self._params(), self._group_indices())):
-                if param.requires_grad or param.grad is not None or self.state.get(param):
-                    shard = self._sync.shard_of(param, settings.wants_codes(param, group))
-                    if is_cut_otherwise(self.state.get(param, {}), shard):
-                        raise RuntimeError(
-                            "state_dtype has changed, and the ranks must trade state for that. "
-                            "Take a step before you ask for the state."
-                        )
-                    conform_state(self.state, shard, settings.buffers(shard, group), i)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with an entry for every trainable parameter, stepped yet or not."""
-        self._sync.enter("state_dict")
+        self._enter("state_dict")
         self._create_state()
-        for param in set(self.state) - set(self._params()):
+        for param in set(self.state) - set(self._roster.params()):
             if isinstance(param, Tensor):  # replaced in its group, as accelerate does for FSDP2
                 del self.state[param]
-        if self._sync.process_groups(self._params()):
+        if self._roster.process_groups():
             # An earlier look may have made these on this rank alone.
-            for param in [p for p in self._params() if not p.requires_grad and p.grad is None]:
+            for param in [
+                p for p in self._roster.params() if not p.requires_grad and p.grad is None
+            ]:
                 if param in self.state and not self.state[param].get("step", 0):
                     del self.state[param]
         stored = super().state_dict()
         if "state" in stored:  # a hook may have taken it out
-            stored["state"] = written(stored["state"])
+            stored["state"] = write.written(stored["state"])
         for group in stored.get("param_groups", ()):
-            write_group(group)
+            write.write_group(group)
         return stored
 
     def full_state_dict(self, to: int | None = None) -> dict[str, Any]:
@@ -354,7 +234,7 @@ class Mars(Optimizer):
         With `to`, only that global rank keeps the tensors, and the others get an empty dict.
         """
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
-        stored = gathered(Mars.state_dict(self), keep)  # never one rank's consolidated copy
+        stored = write.gathered(Mars.state_dict(self), keep)  # never one rank's consolidated copy
         return stored if keep else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -364,22 +244,20 @@ class Mars(Optimizer):
         for hook in before:
             stored = hook(self, stored) or stored
 
-        def read() -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-            groups = merged_groups(self.param_groups, stored)
-            settings = self._structure(groups)
-            return groups, loaded_state(groups, stored, settings, self._sync.shard_of, self.state)
+        roster = self._roster
+
+        def load() -> tuple[list[dict[str, Any]], dict[Any, Any]]:
+            groups = read.merged_groups(roster.groups, stored)
+            settings = roster.structure(groups)
+            return groups, read.loaded_state(groups, stored, settings, roster.shard_of, self.state)
 
         with torch.inference_mode(False), torch.no_grad():
             groups, state = together(
-                self._sync.process_groups(self._params()),
-                read,
-                lambda new: describe_state(*new),
-                "the state",
-                self._params(),
+                roster.process_groups(), load, read.describe, "the state", roster.params()
             )
-        self._sync.enter("load_state_dict")
+        self._enter("load_state_dict")
         self._changes += 1
-        self._drop_cache()
+        roster.drop_cache()
         self.state = defaultdict(dict, state)
         for live, group in zip(self.param_groups, groups):
             if isinstance(live["lr"], Tensor) and not live["lr"].requires_grad:
@@ -387,6 +265,6 @@ class Mars(Optimizer):
             live.update(group)
         self._complete_groups()
         with torch.inference_mode(False), torch.no_grad():
-            self._recut_state(self._structure(self.param_groups))
+            roster.recut_state(roster.structure(roster.groups))
         for hook in after:
             hook(self)

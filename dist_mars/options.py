@@ -1,15 +1,15 @@
 """The options and their checks."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-# Of stored state, the newest. It is kept in each group, the one place that every wrapper saves.
-FORMAT_VERSION = 2
+F = TypeVar("F", bound=Callable[..., Any])
 
 MARS_TYPES = ("adamw", "lion", "adamax", "shampoo", "muon", "normuon")
 
@@ -23,29 +23,29 @@ _DIFFERENTIABLE = (
 
 
 class Options(NamedTuple):
-    """One group's options, in a form that TorchScript can hold."""
+    """One group's options, in a form that TorchScript can hold. Pickles need new ones last."""
 
-    lr: float  # or, outside TorchScript, a 0-dim tensor
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    gamma: float
-    mars_type: str
-    optimize_1d: bool
-    lr_1d_factor: float
-    betas_1d: tuple[float, float] | None
-    caution: bool
-    weight_decay_1d: float | None
-    clip_threshold: float | None
-    correct_first_step: bool
-    amsgrad: bool
-    maximize: bool
-    decoupled_weight_decay: bool
-    max_grad_norm: float | None
-    skip_nonfinite: bool
-    foreach: bool | None
-    fused: bool | None
-    state_dtype: torch.dtype | None
+    lr: float = 3e-3  # or, outside TorchScript, a 0-dim tensor
+    betas: tuple[float, float] = (0.9, 0.99)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    gamma: float = 0.025
+    mars_type: str = "adamw"
+    optimize_1d: bool = False
+    lr_1d_factor: float = 1.0
+    betas_1d: tuple[float, float] | None = None
+    caution: bool = False
+    weight_decay_1d: float | None = None
+    clip_threshold: float | None = 1.0
+    correct_first_step: bool = False
+    amsgrad: bool = False
+    maximize: bool = False
+    decoupled_weight_decay: bool = True
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    foreach: bool | None = None
+    fused: bool | None = None
+    state_dtype: torch.dtype | None = None
     stacked: bool = False
     split_sizes: int | list[int] | None = None
     split_dim: int = 0
@@ -54,8 +54,22 @@ class Options(NamedTuple):
     cautious_decay: bool = False
 
 
+# Those of Mars, which has three that a functional optimizer cannot have.
+DEFAULTS = Options._field_defaults | dict.fromkeys(("capturable", "differentiable", "exact"), False)
 # The options that format 1 does not have, with their defaults. A group may lack them.
-LATER_OPTIONS = Options._field_defaults
+LATER_OPTIONS = {key: DEFAULTS[key] for key in Options._fields[Options._fields.index("stacked") :]}
+
+
+def with_options(constructor: F) -> F:
+    """Puts every option where `constructor` has *args and **options, for help() and for binding."""
+    Argument, timms = inspect.Parameter, Options._fields.index("caution") + 1
+    own = inspect.signature(constructor).parameters.values()
+    arguments = [a for a in own if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+    for i, (name, default) in enumerate(DEFAULTS.items()):
+        kind = Argument.POSITIONAL_OR_KEYWORD if i < timms else Argument.KEYWORD_ONLY
+        arguments.append(Argument(name, kind, default=default))
+    constructor.__signature__ = inspect.Signature(sorted(arguments, key=lambda a: a.kind))  # type: ignore[attr-defined]
+    return constructor
 
 
 def read_options(group: Mapping[str, Any]) -> Options:
@@ -65,21 +79,6 @@ def read_options(group: Mapping[str, Any]) -> Options:
     for name in "lr", *(_DIFFERENTIABLE if values.get("differentiable") else ()):
         floats[name] = _each(values[name], lambda tensor: tensor.reshape(()))
     return Options(*(floats[name] for name in Options._fields))
-
-
-def drop_later_defaults(group: dict[str, Any]) -> None:
-    """dcp.load demands every key that it is shown, and older checkpoints lack these."""
-    for name, default in LATER_OPTIONS.items():
-        if name in group and _CHECKS[name](name, group[name]) == default:
-            del group[name]
-
-
-def format_version_of(stored: Mapping[str, Any]) -> int:
-    """The oldest that holds this group, so that older releases read all that they can."""
-    later = (
-        stored.get("state_dtype") in (torch.int8, "int8") or stored.get("mars_type") == "normuon"
-    )
-    return 2 if later or LATER_OPTIONS.keys() & stored.keys() else 1
 
 
 def as_floats(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -232,15 +231,6 @@ def _state_dtype(name: str, value: Any) -> torch.dtype:
     return value
 
 
-def _format_version(name: str, value: Any) -> int:
-    if value not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(
-            f"the optimizer state has format version {value!r}, but this dist-mars reads "
-            f"up to version {FORMAT_VERSION}. A newer release wrote it: upgrade dist-mars."
-        )
-    return int(value)
-
-
 def _optional(check: Any) -> Any:
     return lambda name, value: None if value is None else check(name, value)
 
@@ -276,5 +266,4 @@ _CHECKS = {
     "ns_steps": _ns_steps,
     "ns_coefficients": _ns_coefficients,
     "cautious_decay": _flag,
-    "format_version": _format_version,
 }

@@ -1,4 +1,5 @@
 import inspect
+import pydoc
 import re
 
 import numpy
@@ -159,3 +160,11 @@ def test_sparse_gradients_are_refused_before_anything_moves():
     with pytest.raises(RuntimeError, match="sparse gradients"):
         optimizer.step()
     assert torch.equal(dense.weight, before)
+
+
+@pytest.mark.parametrize("cls", [Mars, ShardedMars])
+def test_help_shows_every_argument_and_an_unknown_one_is_named(cls):
+    text = pydoc.plain(pydoc.render_doc(cls))
+    assert all(f"{name}=" in text for name in defaults(_FunctionalMars) if name[0] not in "p_")
+    with pytest.raises(TypeError, match="gama"):
+        cls(weights(), gama=0.1)

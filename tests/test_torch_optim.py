@@ -261,7 +261,7 @@ def test_what_a_cuda_graph_cannot_hold_is_refused(monkeypatch):
         train(Mars(weights(), lr, capturable=capturable), 1)
         for lr, capturable in [(0.1, True), (0.1, False), (torch.tensor(0.1), True)]
     )
-    for module in "optimizer", "functional", "kernels.upload":
+    for module in "optimizer", "engine.step", "kernels.upload":
         monkeypatch.setattr(f"dist_mars.{module}.capturing", lambda device: True)
     for optimizer, message in [
         (Mars(weights(), capturable=True), "Take one step first"),
@@ -270,6 +270,6 @@ def test_what_a_cuda_graph_cannot_hold_is_refused(monkeypatch):
     ]:
         with pytest.raises(RuntimeError, match=message):
             train(optimizer, 1)
-    tables = weakref.ref(train(ready, 1)._cache.kernels)
+    tables = weakref.ref(train(ready, 1)._roster.cache.kernels)
     ready.load_state_dict(ready.state_dict())
     assert tables() is not None

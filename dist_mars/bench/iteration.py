@@ -3,6 +3,7 @@
 import argparse
 import os
 import resource
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -128,7 +129,7 @@ def time_all(args: argparse.Namespace) -> report.Rows:
     seconds = timing.time_in_turn(jobs, args.rounds, settle)
     seconds = {name: times / args.run for name, times in seconds.items()}
     rows = [timing.summary(seconds, name, [DDP, ZERO, ZERO_TIMM]) for name in jobs]
-    if args.device == "cpu" and link.COUNTERS.exists():
+    if args.device == "cpu" and sys.platform == "linux":
         for row, job in zip(rows, jobs.values()):
             row["MB on the wire"] = loopback_bytes(job) / 1e6 / (args.run + bool(args.link))
     return rows

@@ -4,10 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-# Unlike /sys, this follows the process into its namespace.
-COUNTERS = Path("/proc/self/net/dev")
+import psutil
+
 _INSIDE = "DIST_MARS_BENCH_NAMESPACE"
 
 
@@ -25,5 +24,4 @@ def limit(mbit: int, arguments: list[str]) -> None:
 
 
 def bytes_sent() -> int:
-    rows = dict(line.split(":") for line in COUNTERS.read_text().splitlines()[2:])
-    return next(int(row.split()[8]) for name, row in rows.items() if name.strip() == "lo")
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent

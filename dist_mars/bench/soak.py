@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -66,12 +67,7 @@ class Job:
         return False
 
     def ranks(self) -> list[int]:
-        children = []
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                if int(stat.read_text().rpartition(")")[2].split()[1]) == self._process.pid:
-                    children.append(int(stat.parent.name))
-        return children
+        return [child.pid for child in psutil.Process(self._process.pid).children()]
 
     def kill(self, ranks: list[int], *, launcher: bool) -> None:
         for pid in ranks:
@@ -134,7 +130,7 @@ def _kill_once(job: Job, step: int, chance: random.Random, aim_at_save: bool) ->
     # The last start's rows lie there until this one has resumed.
     beyond = max(step, job.step() + 1)
     running = job.wait_until(lambda: job.step() >= beyond)
-    ranks = job.ranks()
+    ranks = job.ranks() if running else []
     if running and aim_at_save:
         running = job.wait_until(job.saving)
     if not running or not ranks:

@@ -1,1 +1,1 @@
-"""What _FunctionalMars steps with: shards, their cached tables, and a way to other ranks."""
+"""A step and what it needs: shards, their cached tables, and a way to other ranks."""

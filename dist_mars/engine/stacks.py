@@ -1,30 +1,29 @@
 """A step's tensors of the matrix types, stacked so that equal ones share every operation."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from dist_mars.algorithm.clip import USED
 from dist_mars.algorithm.preconditioners import gain, is_elementwise, parts_of
 from dist_mars.engine.comm import Stack
-from dist_mars.engine.step import Step
+from dist_mars.engine.settings import Settings
+from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.kernels.upload import upload
 
 
-def stack_momenta(step: Step) -> list[Stack]:
-    tensors, settings = step.kernels.tensors, step.settings
+def stack_momenta(kernels: Dispatch, settings: Settings) -> list[Stack]:
+    tensors = kernels.tensors
     # Groups that differ only in their rate, say, share a stack.
     keys = [tuple(str(x) if type(x) is list else x for x in p) for p in settings.preconditioners]
     equal: dict[tuple, list[int]] = {}
-    for i, (t, grad) in enumerate(zip(tensors, step.kernels.grads)):
+    for i, (t, grad) in enumerate(zip(tensors, kernels.grads)):
         if grad is not None and not is_elementwise(settings.rules[t.rule].kind) and all(t.shape):
             equal.setdefault((keys[t.rule // 2], t.layout), []).append(i)
     momenta = [_like_weights(tensors[rows[0]].weight, len(rows)) for rows in equal.values()]
     targets = _by_row(len(tensors), list(equal.values()), momenta)
     if torch.is_grad_enabled():  # autograd cannot follow a write to one view of many
         targets = [None if target is None else target.clone() for target in targets]
-    step.kernels.write_momenta(targets)
+    kernels.write_momenta(targets)
     stacks = []
     for rows, values in zip(equal.values(), momenta):
         first = tensors[rows[0]]
@@ -38,8 +37,8 @@ def stack_momenta(step: Step) -> list[Stack]:
     return stacks
 
 
-def move_along_stacks(step: Step, stacks: Sequence[Stack]) -> None:
-    tensors = step.kernels.tensors
+def move_along_stacks(kernels: Dispatch, stacks: list[Stack], sums: Tensor, may_skip: bool) -> None:
+    tensors = kernels.tensors
     directions, gains = [], [0.0] * len(tensors)
     for p, rows, shape, values, row_sq in stacks:
         weight = tensors[rows[0]].weight
@@ -50,15 +49,15 @@ def move_along_stacks(step: Step, stacks: Sequence[Stack]) -> None:
         for i in rows:
             gains[i] = factor
         if row_sq is not None:
-            _store_row_sq(step, rows, row_sq)
+            held = [tensors[i].state["row_sq"] for i in rows]
+            _store_row_sq(held, row_sq, rows, sums if may_skip else None)
     by_row = _by_row(len(tensors), [stack.rows for stack in stacks], directions)
-    step.kernels.move(by_row, gains, step.sums)
+    kernels.move(by_row, gains, sums)
 
 
-def _store_row_sq(step: Step, rows: list[int], new: Tensor) -> None:
-    held = [step.kernels.tensors[i].state["row_sq"] for i in rows]
-    if step.may_skip:
-        used = step.sums[upload(rows, torch.int64, step.sums.device), USED].to(new.device) > 0
+def _store_row_sq(held: list[Tensor], new: Tensor, rows: list[int], sums: Tensor | None) -> None:
+    if sums is not None:
+        used = sums[upload(rows, torch.int64, sums.device), USED].to(new.device) > 0
         new = torch.where(used.view(-1, *[1] * held[0].dim()), new, torch.stack(held))
     if new.requires_grad:  # which the multi-tensor copy cannot pass on
         for target, value in zip(held, new):

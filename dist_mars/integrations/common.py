@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.compat import private
-from dist_mars.sharding import ownership
+from dist_mars.sharding.hook import hook_of
 from dist_mars.sharding.optimizer import ShardedMars
 
 
@@ -21,7 +21,7 @@ def start_hook(optimizer: ShardedMars, model: nn.Module) -> None:
     ddp = ddp_in(model)
     if ddp is None or ddp.process_group.size() == 1:
         return
-    ours, name = ownership.existing_hook(ddp), private.ddp_comm_hook(ddp)
+    ours, name = hook_of(ddp), private.ddp_comm_hook(ddp)
     if ours is None and name is not None:
         if "post_localSGD" in name:
             raise ValueError(
@@ -29,7 +29,7 @@ def start_hook(optimizer: ShardedMars, model: nn.Module) -> None:
                 "optimizer's state. Use Mars."
             )
         _go_without(f"DDP already has the comm hook {name}.")
-    elif ours is None or ours.owner is not optimizer:
+    elif ours is None or not ours.serves(optimizer):
         try:
             optimizer.register_ddp(ddp, shard_grads=True, overlap_gather=True)
         except ValueError as error:

@@ -248,7 +248,7 @@ def _apply_chunk(
         p, g = load_master(entry, at, mask, W, ACCESS), load(grad, at, mask, G, ACCESS) * scale
         last = load_linear(last_buffer, state, S, ACCESS)
         m, v = load_moments(m_buffer, v_buffer, state, kind == ADAMW, S, ACCESS)
-        noise = noise_at(entry, seeds, state, S) if S >= BF16 else tl.cast(0, tl.uint32)
+        noise = noise_at(entry, seeds, state) if S >= BF16 else tl.cast(0, tl.uint32)
         c, m = _momentum(p, g, last, m, last_buffer[0] != 0, k, clip, l2, beta1, rest1)
         if last_buffer[0] != 0:
             store_last(last_buffer, state, g, S, ACCESS)

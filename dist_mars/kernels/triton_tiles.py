@@ -246,14 +246,13 @@ def noise_constants(entry, t):
 
 
 @triton.jit
-def noise_at(entry, constants, state, S: tl.constexpr):
+def noise_at(entry, constants, state):
     seed, has_gaps = constants
     first, within = state[4], state[5]
     x = seed + first.to(tl.uint32)
     if has_gaps:  # spares most shards the 64-bit division
         x += (first // tl.load(entry + RUN) * tl.load(entry + GAP)).to(tl.uint32)
-        if S == INT8:
-            x += (first // tl.load(entry + OUTER_RUN) * tl.load(entry + OUTER_GAP)).to(tl.uint32)
+        x += (first // tl.load(entry + OUTER_RUN) * tl.load(entry + OUTER_GAP)).to(tl.uint32)
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
     return (x ^ (x >> 15)) + tl.cast(within, tl.uint32) * 0x61C88647

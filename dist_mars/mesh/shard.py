@@ -56,12 +56,10 @@ class MeshShard(Shard):
             if not placement.is_replicate()
         }
 
-    def offsets(self, coded: bool) -> list[int]:
+    def offsets(self) -> list[int]:
+        # FSDP2's strided shards cut what tensor parallelism has left.
         splits = list(self.splits().items())
-        # FSDP2's strided shards cut what tensor parallelism has left. The noise of bf16 state
-        # takes them in the mesh's order, which only tells the ranks apart, but runs resume with it.
-        if coded:
-            splits.sort(key=lambda split: type(self.placements[split[0]]) is not dtensor.Shard)
+        splits.sort(key=lambda split: type(self.placements[split[0]]) is not dtensor.Shard)
         offsets, sizes = [0] * self.param.dim(), list(self.param.shape)
         for mesh_dim, dim in splits:
             ranks, rank = self.mesh.size(mesh_dim), self.mesh.get_local_rank(mesh_dim)

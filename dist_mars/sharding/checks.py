@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,10 +9,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.compat import private
-from dist_mars.engine.cache import Settings
+from dist_mars.mesh.agreement import gather_objects
 from dist_mars.sharding import ddp_modules
-
-LATER = "register_ddp(ddp, step_in_backward=False)"
 
 UNEVEN_INPUTS = (
     "ShardedMars cannot take uneven inputs under Join: a rank that has run out would stop "
@@ -35,75 +32,23 @@ UNSCALED = (
     "GradScaler.unscale_ changes .grad, which is not read after register_ddp. Use "
     "shard_grads=True, or let scaler.step unscale and clip with max_grad_norm."
 )
-# Stepping in backward has moved the moments by the time that these are noticed.
-SECOND_BACKWARD = (
-    "a second synced backward ran before step(), but stepping in backward has already used the "
-    "first. To accumulate, run all but the last backward under ddp.no_sync(). To do that, or to "
-    f"drop a batch, you can also use {LATER}."
-)
-DROPPED = (
-    "zero_grad() dropped a batch after backward, but with step_in_backward=True the moments have "
-    f"already taken it in. To drop batches, use {LATER}."
-)
-HALF_STEPPED = (
-    "{}() was called between backward and step(), where with step_in_backward=True the moments "
-    f"are a step ahead of the weights. Call it after step(), or use {LATER}."
-)
-OPTION_CHANGED = (
-    "an option (such as lr), a weight or the optimizer's state changed between backward and "
-    "step(), but stepping in backward has already used it. Change it before backward, "
-    f"or use {LATER}."
-)
-LOSS_SCALING = (
-    "GradScaler cannot be used when stepping in backward: the first buckets are stepped before "
-    f"an overflow in a later one is known. Use {LATER}."
-)
-MESSAGES = [GRAD_CHANGED, NOT_REDUCED, UNSCALED]
-MESSAGES += [SECOND_BACKWARD, DROPPED, OPTION_CHANGED, LOSS_SCALING]
-
-
-class Snapshot:
-    """The weights and options with which backward has stepped."""
-
-    def __init__(self, params: Sequence[Tensor], settings: Settings) -> None:
-        self._params = params
-        self._then = list(map(private.version, params)), _comparable(settings)
-
-    def differs(self, settings: Settings) -> bool:
-        return self._then != (list(map(private.version, self._params)), _comparable(settings))
-
-
-def _comparable(settings: Settings) -> list[Any]:
-    """A rate on the GPU is not read: its address and version tell whether it changed."""
-    return [
-        o._replace(lr=(o.lr.data_ptr(), private.version(o.lr))) if isinstance(o.lr, Tensor) else o
-        for o in settings.groups
-    ]
 
 
 def raise_together(message: str | None, device: torch.device, group: dist.ProcessGroup) -> None:
-    """Raises one of MESSAGES. CPU ranks tell each other; on a GPU that would stall every step."""
-    code = 0 if message is None else 1 + MESSAGES.index(message)
+    """CPU ranks tell each other; on a GPU that would stall every step."""
     if device.type == "cpu":
-        worst = torch.tensor([code], device=device)
-        dist.all_reduce(worst, dist.ReduceOp.MAX, group)
-        code = code or int(worst)
-    if code:
-        raise RuntimeError(("" if message else "on another rank, ") + MESSAGES[code - 1])
+        anywhere = torch.tensor([message is not None], dtype=torch.int32, device=device)
+        dist.all_reduce(anywhere, group=group)
+        if anywhere:
+            rank, first = next(r for r in gather_objects(message, [group], []).items() if r[1])
+            message = message or f"on rank {rank}: {first}"
+    if message:
+        raise RuntimeError(message)
 
 
 def refuse_uneven_inputs(ddp: DistributedDataParallel) -> None:
     if private.ddp_takes_uneven_inputs(ddp):
         raise RuntimeError(UNEVEN_INPUTS)
-
-
-def refuse_in_backward(settings: Settings) -> None:
-    if settings.groups[0].max_grad_norm is not None:
-        raise ValueError(
-            f"max_grad_norm needs every gradient before any step, so it needs {LATER}."
-        )
-    if settings.exact:
-        raise ValueError(f"exact=True runs backward twice for one step, so it needs {LATER}.")
 
 
 def check_ranks(ddp: DistributedDataParallel, group: dist.ProcessGroup, same: bool) -> None:

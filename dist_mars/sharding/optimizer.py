@@ -1,8 +1,8 @@
 """ShardedMars: Mars with each rank holding, and stepping, a shard of every tensor."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,13 +12,20 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
 from dist_mars.compat import introspection
+from dist_mars.engine.cache import Cache
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.step import Scaling, Step
 from dist_mars.mesh.agreement import together
 from dist_mars.optimizer import Mars
-from dist_mars.options import LATER_OPTIONS, as_floats, checked
-from dist_mars.sharding import checks, ownership
-from dist_mars.sharding.reducer import Mode
-from dist_mars.sharding.sync import AwaitingGroup, ShardedSync
-from dist_mars.sync import LocalSync, Sync
+from dist_mars.options import LATER_OPTIONS, as_floats, checked, with_options
+from dist_mars.sharding import checks
+from dist_mars.sharding.hook import DdpHook, hook_of
+from dist_mars.sharding.reducer import Reducer
+from dist_mars.sharding.replicas import Replicas
+from dist_mars.sharding.roster import Mode, ShardedRoster
+from dist_mars.sharding.stepping_reducer import refuse_in_backward
+
+DIFFERENCE = "their parameters or options"
 
 
 class ShardedMars(Mars, Joinable):
@@ -28,93 +35,89 @@ class ShardedMars(Mars, Joinable):
     docs/sharding.md has the modes.
     """
 
+    _given_group: dist.ProcessGroup | None = None
+    _agreeing = False
+
+    @with_options
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 3e-3,
-        betas: Sequence[float] = (0.9, 0.99),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        gamma: float = 0.025,
-        mars_type: str = "adamw",
-        optimize_1d: bool = False,
-        lr_1d_factor: float = 1.0,
-        betas_1d: Sequence[float] | None = None,
-        caution: bool = False,
-        *,
-        weight_decay_1d: float | None = None,
-        clip_threshold: float | None = 1.0,
-        correct_first_step: bool = False,
-        amsgrad: bool = False,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = True,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        state_dtype: torch.dtype | None = None,
-        exact: bool = False,
-        stacked: bool = False,
-        split_sizes: int | Sequence[int] | None = None,
-        split_dim: int = 0,
-        ns_steps: int = 5,
-        ns_coefficients: Sequence[float] = (3.4445, -4.7750, 2.0315),
-        cautious_decay: bool = False,
+        *args: Any,
         process_group: dist.ProcessGroup | None = None,
+        **options: Any,
     ) -> None:
-        arguments = dict(locals())
-        self._join_group(process_group)
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise ValueError(f"this rank is not a member of process_group ({process_group!r})")
         if introspection.in_zero() and dist.get_world_size(process_group) > 1:
             raise ValueError(
                 "ZeroRedundancyOptimizer gives each rank different tensors, which ShardedMars "
                 "would splice together. Use ShardedMars by itself, or give ZeRO Mars."
             )
-        params = _listed(params)
-        self._on_all_ranks(lambda: self._set_up(params, arguments, self._sync), params)
+        self._given_group, params = process_group, _listed(params)
+        self._start([], {}, False)  # a bad option must reach the other ranks
+        self._on_all_ranks(lambda: Mars.__init__(self, params, *args, **options), params)
 
-    def _join_group(self, group: dist.ProcessGroup | None) -> None:
-        if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise ValueError(f"this rank is not a member of process_group ({group!r})")
+    def _start(self, groups: list[dict[str, Any]], state: Any, part_of_model: bool) -> None:
+        super()._start(groups, state, part_of_model)
         Joinable.__init__(self)
-        self._given_group = group
-        group = group or (dist.group.WORLD if dist.is_initialized() else None)
-        self._sync: Sync = ShardedSync(group) if group else AwaitingGroup(self._shard_late)
-        self._agreeing = False
+        if group := self._given_group or dist.group.WORLD:
+            self._roster = ShardedRoster(groups, state, part_of_model, group)
+        self._awaits_group = group is None
+        self._hook: DdpHook | None = None
+        self._replicas = Replicas()
         self._consolidated: tuple[dict[str, Any], int] = {}, 0
 
     def _shard_late(self) -> None:
-        """The process group has come after the constructor."""
-        early, params = self._sync, self._params()
-        assert isinstance(early, AwaitingGroup)
-        self._drop_cache()
-        self._sync = ShardedSync(cast(dist.ProcessGroup, dist.group.WORLD))
+        """If the process group has come after the constructor."""
+        if not self._awaits_group or dist.group.WORLD is None:
+            return
+        early, params = self._roster, self._roster.params()
+        sharded = ShardedRoster(early.groups, early.state, early.part_of_model, dist.group.WORLD)
         try:
-            if early.has_stepped:
+            if early.grad_norm is not None:
                 raise ValueError("it has stepped by itself")
-            self._sync.check(params, self.param_groups[0]["differentiable"])
+            sharded.check(params)
         except ValueError as reason:
-            self._sync = LocalSync()
             warnings.warn(
                 f"a ShardedMars built before init_process_group stays unsharded: {reason}",
                 stacklevel=2,
             )
-            return
-        try:
-            self._on_all_ranks(lambda: None, params)
-        except ValueError:
-            self._sync = early
-            raise
+        else:
+            together(sharded.process_groups(), self._describe, list, DIFFERENCE, params)
+            self._roster = sharded
+        self._awaits_group = False
 
     def __getstate__(self) -> dict[str, Any]:
         if self._given_group is not None:
             raise TypeError("a process group cannot be copied or pickled; use state_dict()")
         return super().__getstate__()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._join_group(None)
+    @property
+    def _reducer(self) -> Reducer | None:
+        """None also once another optimizer has taken the hook."""
+        return self._hook.reducer if self._hook and self._hook.serves(self) else None
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        hidden = self._reducer is not None and not self._reducer.roster.mode.shard_grads
+        return hidden or super()._step_supports_amp_scaling
+
+    def _enter(self, method: str) -> None:
+        if method == "step":
+            self._shard_late()
+        if method != "zero_grad":
+            self.wait_for_weights()
+        if self._reducer is not None:
+            self._reducer.enter(method)
+        if method == "state_dict" and isinstance(self._roster, ShardedRoster):
+            self._roster.state_is_lent = True
+
+    def _next_step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
+        if self._reducer is not None:
+            return self._reducer.next_step(cache, settings, scaling)
+        if isinstance(self._roster, ShardedRoster):
+            self._replicas.check(cache.params, self._roster.process_group)
+        return super()._next_step(cache, settings, scaling)
 
     def register_ddp(
         self,
@@ -134,15 +137,14 @@ class ShardedMars(Mars, Joinable):
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"register_ddp takes a DistributedDataParallel, not {type(ddp)}")
-        if isinstance(self._sync, AwaitingGroup):
-            self._shard_late()
-        sync = self._sync
-        if not isinstance(sync, ShardedSync):
+        self._shard_late()
+        if not isinstance(roster := self._roster, ShardedRoster):
             raise RuntimeError("build ShardedMars after init_process_group to use register_ddp")
         mode = Mode(step_in_backward, reduce_dtype, shard_grads, overlap_gather)
+        params = roster.params()
 
         def check() -> list[str]:
-            if sync.hook is not None and sync.hook is ownership.existing_hook(ddp):
+            if (hook := hook_of(ddp)) and hook.serves(self):
                 raise ValueError(
                     "register_ddp was already called on this optimizer with this DDP; "
                     "to change its arguments, call unregister_ddp() first"
@@ -154,36 +156,32 @@ class ShardedMars(Mars, Joinable):
                     "shard_grads lets step() read a changed .grad, but step_in_backward steps "
                     "before anything could change it. Choose one."
                 )
-            checks.check_for_hook(ddp, self._params())
+            checks.check_for_hook(ddp, params)
             if overlap_gather:
                 checks.refuse_torchscript(ddp)
             if step_in_backward:
-                checks.refuse_in_backward(self._settings(self.param_groups))
+                refuse_in_backward(roster.settings(roster.groups))
             names = {param: name for name, param in ddp.module.named_parameters()}
             lines = [f"{key}={value}" for key, value in vars(mode).items()]
-            lines += [f"{names.get(p)} as parameter {i}" for i, p in enumerate(self._params())]
+            lines += [f"{names.get(p)} as parameter {i}" for i, p in enumerate(params)]
             return [*lines, f"{ddp.bucket_bytes_cap=}"]
 
-        checks.check_ranks(ddp, sync.group, same=True)
-        together([sync.group], check, list, "the arguments of register_ddp", self._params())
-        hook = ownership.hook_of(ddp)
+        checks.check_ranks(ddp, roster.process_group, same=True)
+        together(roster.process_groups(), check, list, "the arguments of register_ddp", params)
+        hook = hook_of(ddp) or DdpHook(ddp)
         self.unregister_ddp()  # from an earlier DDP
-        if hook.owner is not None:
-            hook.owner.unregister_ddp()
-        sync.hook_into(ddp, hook, mode, self, self._engine, self._prepare)
-        self._drop_cache()
+        hook.serve(roster, mode)
+        self._hook = hook
 
     def unregister_ddp(self) -> None:
         """Gives the gradients back to DDP, for any optimizer. Call it on every rank."""
-        if isinstance(self._sync, ShardedSync) and self._sync.hook is not None:
-            self._sync.enter("unregister_ddp")
-            self._sync.unhook()
-            self._drop_cache()
+        if self._hook and self._hook.serves(self):
+            self._hook.release()
 
     def wait_for_weights(self) -> None:
         """With overlap_gather, call it before reading a weight through an alias taken earlier."""
-        if isinstance(self._sync, ShardedSync):
-            self._sync.wait_for_weights()
+        if isinstance(self._roster, ShardedRoster):
+            self._roster.wait_for_weights()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Call it on every rank; the next state_dict() on global rank `to` is then whole.
@@ -201,7 +199,9 @@ class ShardedMars(Mars, Joinable):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         groups = len(self.param_groups)
         try:
-            self._on_all_ranks(lambda: Mars.add_param_group(self, param_group), self._params())
+            self._on_all_ranks(
+                lambda: Mars.add_param_group(self, param_group), self._roster.params()
+            )
         except ValueError:
             del self.param_groups[groups:]
             raise
@@ -213,10 +213,8 @@ class ShardedMars(Mars, Joinable):
             return
         self._agreeing = True
         try:
-            subject = "their parameters or options"
-            together(
-                self._sync.process_groups([]), change, lambda _: self._describe(), subject, params
-            )
+            groups = self._roster.process_groups()
+            together(groups, change, lambda _: self._describe(), DIFFERENCE, params)
         finally:
             self._agreeing = False
 
@@ -240,11 +238,11 @@ class ShardedMars(Mars, Joinable):
 
     @property
     def join_device(self) -> torch.device:
-        return self._params()[0].device
+        return self._roster.params()[0].device
 
     @property
     def join_process_group(self) -> Any:
-        return next(iter(self._sync.process_groups([])), None)
+        return next(iter(self._roster.process_groups()), None)
 
 
 def _listed(params: Any) -> Any:

@@ -1,6 +1,7 @@
 """Checks that the ranks hold copies of the same tensors. Equal shapes do not prove it."""
 
 import math
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -11,11 +12,31 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_mars.algorithm.state import as_real
 from dist_mars.compat import private
 from dist_mars.mesh.agreement import gather_objects
+from dist_mars.sharding import checks, ddp_modules
 
 SAMPLES = 256
 
 
-def refuse_different(
+class Replicas:
+    """Without the hook, what each step makes sure of."""
+
+    def __init__(self) -> None:
+        self._compared: set[int] = set()  # the parameters that the ranks are known to share
+        self._is_ours: weakref.WeakKeyDictionary[DistributedDataParallel, bool]
+        self._is_ours = weakref.WeakKeyDictionary()
+
+    def check(self, params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+        for ddp in ddp_modules.live():
+            if ddp not in self._is_ours:
+                self._is_ours[ddp] = checks.check_without_hook(ddp, params, group)
+            if self._is_ours[ddp]:
+                checks.refuse_uneven_inputs(ddp)
+        if not self._compared.issuperset(map(id, params)):
+            _refuse_different(params, [ddp for ddp, ours in self._is_ours.items() if ours], group)
+            self._compared = set(map(id, params))
+
+
+def _refuse_different(
     params: Sequence[Tensor], ddps: Sequence[DistributedDataParallel], group: dist.ProcessGroup
 ) -> None:
     """DDP keeps its own parameters alike, so for those the name is enough.

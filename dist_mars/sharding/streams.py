@@ -14,10 +14,9 @@ from torch import Tensor
 
 class SideStream:
     def __init__(self, params: Sequence[Tensor]) -> None:
-        device, *others = {param.device for param in params}
         # A module that is spread over several GPUs keeps to their own streams.
-        wanted = device.type == "cuda" and not others
-        self._stream = torch.cuda.Stream(device, priority=-1) if wanted else None
+        wanted = len({param.device for param in params}) == 1 and params[0].is_cuda
+        self._stream = torch.cuda.Stream(params[0].device, priority=-1) if wanted else None
 
     def __bool__(self) -> bool:
         return self._stream is not None

@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars, ShardedMars
 from dist_mars.integrations import common
-from dist_mars.sharding import collectives, gather
+from dist_mars.sharding import gather, reducer
 
 STEPS, CLIP = 4, 0.5
 # The first step overflows fp16, and the next ones do not.
@@ -44,7 +44,7 @@ def micro_batch(index):
 def hook_runs(expected=True):
     """Gradients are reduced by us, and weights are gathered behind step()."""
     with (
-        mock.patch.object(collectives, "start_reduce", wraps=collectives.start_reduce) as reduces,
+        mock.patch.object(reducer, "Transfer", wraps=reducer.Transfer) as reduces,
         mock.patch.object(gather, "start_gathers", wraps=gather.start_gathers) as gathers,
         warnings.catch_warnings(),
     ):

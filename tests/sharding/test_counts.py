@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile
 
 from dist_mars import ShardedMars
-from dist_mars.sharding import collectives
+from dist_mars.sharding.transports import packed
 
 
 class Sum(nn.Module):
@@ -45,7 +45,7 @@ def operations(tensors, buckets, mode):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", ["hook", "in backward", "both flags"])
 def test_counts(mode):
-    collectives.has_reduce_scatter = lambda group, device: True  # as on NCCL
+    packed.has_reduce_scatter = lambda group, device: True  # as on NCCL
     few, many, split = operations(8, 2, mode), operations(64, 2, mode), operations(64, 4, mode)
     assert few == many
     assert few.total() < split.total() <= 2 * few.total()

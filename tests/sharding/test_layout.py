@@ -8,6 +8,7 @@ from dist_mars.mesh.partition import deal, shard_range
 from dist_mars.sharding import layout
 from dist_mars.sharding.bucket import Bucket
 from dist_mars.sharding.shard import RowShard
+from dist_mars.sharding.transports import packed
 
 SHAPES = st.lists(st.sampled_from([0, 1, 2, 3, 7, 40, 131]), max_size=3).filter(
     lambda s: math.prod(s) < 10**5
@@ -74,18 +75,17 @@ def test_packing_gives_each_rank_its_rows_and_unpacking_restores_all(shapes, ran
     params = [permuted(shape) for shape in shapes]
     values = [param.clone() for param in params]
     buckets = [
-        Bucket([RowShard(p, Mesh(ranks, r)) for p in params], range(len(params)), False, False)
+        Bucket([RowShard(p, Mesh(ranks, r)) for p in params], range(len(params)), False)
         for r in range(ranks)
     ]
+    grads = [param.clone() for param in buckets[0].params]
     buffer = (
-        buckets[0]
-        .pack([param.clone() for param in buckets[0].params])
-        .view(ranks, buckets[0].width)
+        packed.Reduce(buckets[0], None, torch.float32).pack(grads).view(ranks, buckets[0].width)
     )
     for bucket, row in zip(buckets, buffer):
         bucket.fetch_weights()
         torch.testing.assert_close(bucket.split(row), bucket.split(bucket.weights), rtol=0, atol=0)
     for param in params:
         param.zero_()
-    buckets[-1].unpack(torch.cat([bucket.weights for bucket in buckets]))
+    packed.Gather(buckets[-1], None).unpack(torch.cat([bucket.weights for bucket in buckets]))
     torch.testing.assert_close(params, values, rtol=0, atol=0)

@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import warnings
+import weakref
+from collections import defaultdict
 
 import pytest
 import ranks
@@ -292,3 +294,17 @@ def test_pickling_a_shard_warns(tmp_path):
         optimizer.consolidate_state_dict()
         if dist.get_rank() == 0:
             torch.save(optimizer.state_dict(), file)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", HOOKS)
+def test_the_hook_does_not_hold_the_optimizer_and_sees_what_is_assigned_to_it(mode):
+    ddp, optimizer = sharded(mode)
+    train(ddp, optimizer, 4)
+    optimizer.param_groups = [dict(group) for group in optimizer.param_groups]
+    optimizer.state = defaultdict(dict, {p: copy.deepcopy(e) for p, e in optimizer.state.items()})
+    assert_same_training(train(ddp, optimizer, 5, 4), timm_run())
+    gone = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    assert gone() is None

@@ -16,7 +16,8 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import ShardedMars
-from dist_mars.sharding import collectives, p2p
+from dist_mars.sharding import gather
+from dist_mars.sharding.transports import p2p
 
 X = batch(0, whole=True)[0]
 both_routes = pytest.mark.parametrize("smallest_p2p", [1 << 17, 40])
@@ -141,9 +142,9 @@ def test_order(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     ddp, optimizer = sharded("both flags", Backwards())
     train(ddp, optimizer, 2)
-    with mock.patch.object(collectives, "start_gather", wraps=collectives.start_gather) as gathers:
+    with mock.patch.object(gather, "_start", wraps=gather._start) as gathers:
         train(ddp, optimizer, 1)
-    gathered = [id(p) for call in gathers.call_args_list for p in call.args[0].params]
+    gathered = [id(p) for call in gathers.call_args_list for p in call.args[0].bucket.params]
     assert gathered == [id(layer.weight) for layer in reversed(ddp.module.layers)]
 
 
@@ -217,7 +218,7 @@ def test_a_slow_peer(smallest_p2p):
     (ddp, optimizer), (plain, theirs) = pair(Backwards)
     plain.load_state_dict(ddp.state_dict())
     train(plain, theirs, 1)
-    store, start = dist.distributed_c10d._get_default_store(), collectives.start_gather
+    store, start = dist.distributed_c10d._get_default_store(), gather._start
     key = f"returned {p2p.SMALLEST_BYTES}"
 
     def late(*args):
@@ -225,7 +226,7 @@ def test_a_slow_peer(smallest_p2p):
         time.sleep(0.05)
         return start(*args)
 
-    with mock.patch.object(collectives, "start_gather", late if dist.get_rank() else start):
+    with mock.patch.object(gather, "_start", late if dist.get_rank() else start):
         train(ddp, optimizer, 1)
     store.set(key, "")
     assert torch.equal(ddp(X), plain(X))

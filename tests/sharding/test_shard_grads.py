@@ -9,7 +9,7 @@ from oracles import assert_near, assert_same_training, timm_optim
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from dist_mars.sharding import p2p
+from dist_mars.sharding.transports import p2p
 
 
 def clipping(model, optimizer, whole):

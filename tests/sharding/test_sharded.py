@@ -21,8 +21,9 @@ from oracles import assert_near, assert_same_training, timm_optim
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from dist_mars import ShardedMars, _FunctionalMars
-from dist_mars.sharding import collectives, p2p
+from dist_mars import ShardedMars
+from dist_mars.engine.step import Step
+from dist_mars.sharding.transports import p2p, packed
 
 STEP_LATER = [mode for mode in ALL_MODES if "in backward" not in mode]
 
@@ -134,7 +135,7 @@ def test_other_kernels(mode):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_reduce_scatter(mode):
-    collectives.has_reduce_scatter = lambda group, device: True  # NCCL's path, which gloo also has
+    packed.has_reduce_scatter = lambda group, device: True  # NCCL's path, which gloo also has
     test_plain(mode)
 
 
@@ -170,8 +171,8 @@ def test_subgroups(mode):
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_timing(mode, many_buckets=True):
     """The engine runs during backward only when asked to, and the weights wait for step()."""
-    applied, apply = [], _FunctionalMars.apply
-    _FunctionalMars.apply = lambda self, step: (applied.append(step), apply(self, step))
+    applied, apply = [], Step._apply
+    Step._apply = lambda step: (applied.append(step), apply(step))
     ddp, optimizer = sharded(mode)
     early = []
     ddp.module.conv.weight.register_hook(lambda grad: early.append(len(applied)))
@@ -185,7 +186,7 @@ def test_timing(mode, many_buckets=True):
         optimizer.zero_grad()
         assert not torch.equal(before[0], next(ddp.parameters()))
     assert not many_buckets or (early[-1] > 0) == ("in backward" in mode)
-    _FunctionalMars.apply = apply
+    Step._apply = apply
 
 
 @pytest.mark.ranks(2)

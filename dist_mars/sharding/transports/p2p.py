@@ -4,7 +4,8 @@ There a copy costs about as much as the transfer, and packing, gloo's own stagin
 would be three of them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from dist_mars.algorithm.state import as_real
 from dist_mars.compat import private
 from dist_mars.sharding.bucket import Bucket
 from dist_mars.sharding.shard import RowShard
+from dist_mars.sharding.transports.base import Hops
 
 # For a smaller shard, a message of its own costs more than packing.
 SMALLEST_BYTES = 1 << 17
@@ -27,18 +29,19 @@ def applies(shard: RowShard) -> bool:
     return large and shard.ranks > 1 and shard.param.is_cpu and shard.in_one_piece
 
 
-def start_reduce(
-    bucket: Bucket, grads: Sequence[Tensor], mean: Tensor, group: dist.ProcessGroup
-) -> Callable[[], None]:
-    # The first rank's gradients land in `mean` itself, unless that is of a wider type.
-    rows = [mean if mean.dtype == grads[0].dtype else grads[0].new_empty(bucket.width)]
-    rows += [grads[0].new_empty(bucket.width) for _ in range(bucket.ranks - 2)]
-    works = []
-    for peer, row in zip(_peers(group), rows):
-        sent = [shard.rows(grad, peer) for shard, grad in zip(bucket.shards, grads)]
-        works += _swap(sent, bucket.split(row), bucket.rows, peer, group)
+class Reduce(NamedTuple):
+    bucket: Bucket
+    group: dist.ProcessGroup
 
-    def wait() -> None:
+    def hops(self, grads: list[Tensor], mean: Tensor) -> Hops:
+        bucket, group, works = self.bucket, self.group, []
+        # The first rank's gradients land in `mean` itself, unless that is of a wider type.
+        rows = [mean if mean.dtype == grads[0].dtype else grads[0].new_empty(bucket.width)]
+        rows += [grads[0].new_empty(bucket.width) for _ in range(bucket.ranks - 2)]
+        for peer, row in zip(_peers(group), rows):
+            sent = [shard.rows(grad, peer) for shard, grad in zip(bucket.shards, grads)]
+            works += _swap(sent, bucket.split(row), bucket.rows, peer, group)
+        yield
         private.wait_for_messages(works, group)
         wide = torch.promote_types(mean.dtype, torch.float32)  # fp16 would overflow
         total = mean.copy_(rows[0]) if mean.dtype == wide else rows[0].to(wide)
@@ -51,17 +54,26 @@ def start_reduce(
             part.lerp_(shard.part_of(grad).to(wide), 1 / bucket.ranks)
         mean.copy_(total)
 
-    return wait
+    def forget(self) -> None:
+        pass
 
 
-def start_gather(bucket: Bucket, group: dist.ProcessGroup) -> Callable[[], None]:
-    works, ours = [], [shard.weight for shard in bucket.shards]
-    for peer in _peers(group):
-        theirs = [shard.rows(shard.param.detach(), peer) for shard in bucket.shards]
-        works += _swap(ours, theirs, bucket.rows, peer, group)
-    if not bucket.in_place:
-        torch._foreach_copy_([shard.model_rows for shard in bucket.shards], ours)
-    return lambda: private.wait_for_messages(works, group)
+class Gather:
+    buffered = False
+
+    def __init__(self, bucket: Bucket, group: dist.ProcessGroup) -> None:
+        self._bucket, self._group = bucket, group
+
+    def hops(self) -> Hops:
+        bucket, group = self._bucket, self._group
+        works, ours = [], [shard.weight for shard in bucket.shards]
+        for peer in _peers(group):
+            theirs = [shard.rows(shard.param.detach(), peer) for shard in bucket.shards]
+            works += _swap(ours, theirs, bucket.rows, peer, group)
+        if not bucket.in_place:
+            torch._foreach_copy_([shard.model_rows for shard in bucket.shards], ours)
+        yield
+        private.wait_for_messages(works, group)
 
 
 def _peers(group: dist.ProcessGroup) -> list[int]:

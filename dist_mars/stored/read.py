@@ -1,106 +1,21 @@
-"""Writes state dicts, and reads one into new groups and state, touching nothing that is live."""
+"""Reads a state dict into new groups and state, touching nothing that is live."""
 
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from dist_mars.algorithm.clip import no_gradient
 from dist_mars.algorithm.state import CODED_DTYPES, COLUMN_OF, as_real, plain_key
-from dist_mars.compat import introspection, private
-from dist_mars.engine.cache import Settings
-from dist_mars.engine.shard import NOT_A_SHARD, Shard
-from dist_mars.mesh.shard import MeshShard, whole
-from dist_mars.options import (
-    EXECUTION_OPTIONS,
-    LATER_OPTIONS,
-    checked,
-    drop_later_defaults,
-    format_version_of,
-)
+from dist_mars.compat import private
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.shard import Shard
+from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked
+from dist_mars.stored.convert import conformed, is_cut_otherwise
+from dist_mars.stored.format import refuse_newer, version_for
 
 Group = dict[str, Any]
-
-
-class ShardOfState(dict):
-    """The "state" of a state dict that is one rank's. Pickled alone, it cannot be resumed from."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        warnings.warn(
-            "this optimizer state dict holds only this rank's shard, so a resume needs such a "
-            f"file from every rank, and as many ranks. {NOT_A_SHARD}",
-            stacklevel=2,
-        )
-        return OrderedDict, (), None, None, iter(self.items())  # which weights_only can read
-
-    def __copy__(self) -> "ShardOfState":
-        return ShardOfState(self)
-
-    def __deepcopy__(self, memo: dict) -> "ShardOfState":
-        return ShardOfState({key: deepcopy(value, memo) for key, value in self.items()})
-
-
-private.register_dict_class(ShardOfState)
-
-
-def written(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """`state`, by position, as it goes into a state dict."""
-    spread = [value for value in private.leaves(state) if isinstance(value, DTensor)]
-    for_collectives = bool(spread) or introspection.in_checkpoint_helper()
-
-    def entry(values: Any) -> Any:
-        remainder = values.get("remainder") if isinstance(values, dict) else None
-        if for_collectives and remainder is not None and remainder.dtype == torch.int16:
-            return values | {"remainder": remainder.int()}  # neither NCCL nor gloo has int16
-        return values
-
-    partial = any(value.device_mesh.size() > 1 for value in spread)
-    return (ShardOfState if partial else dict)({key: entry(v) for key, v in state.items()})
-
-
-def write_group(group: Group) -> None:
-    drop_later_defaults(group)
-    group["format_version"] = format_version_of(group)
-    # torch's helpers cannot gather or offload a dtype. No load reads it, and version 1 takes None.
-    if group.get("state_dtype") and introspection.in_checkpoint_helper():
-        group["state_dtype"] = "int8" if group["state_dtype"] in (torch.int8, "int8") else None
-
-
-def move_to_fresh_memory(state: MutableMapping[Tensor, dict[str, Any]]) -> None:
-    """Leaves the present entries, and their tensors, to whoever else holds them."""
-
-    def fresh(value: Any) -> Any:
-        if isinstance(value, DTensor):
-            part = private.local(value).clone()
-            return private.dtensor_around(part, value.device_mesh, value.placements, value)
-        return value.clone() if isinstance(value, Tensor) else value
-
-    for param in list(state):
-        state[param] = {key: fresh(value) for key, value in state[param].items()}
-
-
-def gathered(value: Any, keep: bool) -> Any:
-    """`value` with whole CPU tensors, or without any unless this rank is to `keep` them."""
-    if isinstance(value, dict):
-        return {key: gathered(item, keep) for key, item in value.items()}
-    if isinstance(value, DTensor):
-        value = whole(value)
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True) if keep else None
-    return value
-
-
-def is_cut_otherwise(entry: Mapping[str, Any], shard: Shard) -> bool:
-    """A change to or from 8-bit state can move the cut that ShardedMars makes in a tensor."""
-    m = entry.get("exp_avg", entry.get("exp_avg_codes"))
-    if not isinstance(m, DTensor) or not isinstance(shard, MeshShard):
-        return False
-    return m.device_mesh is shard.mesh and m.placements != shard.placements
 
 
 def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Group]:
@@ -108,7 +23,9 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
     for key in ("state", "param_groups"):
         if key not in stored:
             raise ValueError(f"this is not an optimizer's state dict: it has no {key!r}")
-    # The format version, first. The rate is left to the next step: it may never be used.
+    for group in stored["param_groups"]:
+        refuse_newer(group)
+    # The rate is left to the next step: it may never be used.
     options = [checked({k: v for k, v in g.items() if k != "lr"}) for g in stored["param_groups"]]
     if len(options) != len(live):
         raise ValueError(
@@ -127,7 +44,7 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
         if _from_adam(theirs):
             options[index]["betas_1d"] = options[index]["betas"]
         if "format_version" in theirs:  # ours, which leaves out a later option at its default
-            if options[index]["format_version"] > format_version_of(theirs):
+            if theirs["format_version"] > version_for(theirs):
                 raise ValueError(
                     f"group {index} was saved with one of {', '.join(LATER_OPTIONS)}. dcp.load "
                     "reads these only where they are set, so build the optimizer as before"
@@ -170,7 +87,7 @@ def loaded_state(
                     raise ValueError(f"it lacks {', '.join(sorted(missing))}")
                 # torch.distributed.checkpoint loads in place and hands our own tensors back.
                 ours = all(entry.get(name) is live.get(param, {}).get(name) for name in COLUMN_OF)
-                state[param] = shard.conform(entry, buffers, copy=not ours)
+                state[param] = conformed(entry, shard, buffers, copy=not ours)
                 if "last_grad" in made & needed:
                     _forget_last_grad(state[param])
             except ValueError as error:
@@ -198,8 +115,9 @@ def _forget_last_grad(entry: Mapping[str, Tensor]) -> None:
     as_real(private.local(values)).fill_(no_gradient())
 
 
-def describe_state(groups: Sequence[Group], state: Mapping[Any, Any]) -> list[str]:
+def describe(loaded: tuple[Sequence[Group], Mapping[Any, Any]]) -> list[str]:
     """What must be the same on all ranks that load shards of one state."""
+    groups, state = loaded
     params = (param for group in groups for param in group["params"])
     return [
         f"step {int(state[param]['step'])} for parameter {i}"

@@ -1,0 +1,164 @@
+"""An optimizer's groups and state, and the cache that fits them. Mars and DDP's hook share it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from dist_mars.compat import private
+from dist_mars.engine.cache import Cache, State
+from dist_mars.engine.comm import ALONE
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.shard import Shard
+from dist_mars.engine.step import Scaling, Step
+from dist_mars.kernels.dispatch import SPARSE
+from dist_mars.mesh.comm import comm_of
+from dist_mars.mesh.shard import MeshShard
+from dist_mars.options import as_floats, read_options, refuse_for_part_of_model
+from dist_mars.stored.convert import conform, conformed, is_cut_otherwise
+from dist_mars.stored.write import gathered
+
+# These concern a step as a whole, so all groups must agree on them.
+WHOLE_STEP_OPTIONS = ("max_grad_norm", "exact", "differentiable")
+
+
+class Roster:
+    """Steps the parameters where they lie: whole, or as DTensor has sharded them."""
+
+    def __init__(self, groups: list[dict[str, Any]], state: State, part_of_model: bool) -> None:
+        self.groups, self.state, self.part_of_model = groups, state, part_of_model
+        self.cache: Cache | None = None
+        self.grad_norm: Tensor | None = None
+        self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")
+
+    def params(self) -> list[Tensor]:
+        return [param for group in self.groups for param in group["params"]]
+
+    def shards(self, settings: Settings) -> Iterator[tuple[Shard, int]]:
+        """Each parameter's, with its group's index."""
+        for index, group in enumerate(self.groups):
+            for param in group["params"]:
+                yield self.shard_of(param, settings.wants_codes(param, index)), index
+
+    def settings(self, groups: Sequence[dict[str, Any]]) -> Settings:
+        for name in WHOLE_STEP_OPTIONS:
+            values = {as_floats({name: group[name]})[name] for group in groups}
+            if len(values) > 1:
+                raise ValueError(f"{name} must be the same in every group, but it is {values}")
+        if self.part_of_model:
+            refuse_for_part_of_model(groups[0])
+        options = [read_options(group) for group in groups]
+        if groups[0]["differentiable"]:
+            options = [o._replace(foreach=False) for o in options]
+        return Settings(options, groups[0]["exact"])
+
+    def structure(self, groups: Sequence[dict[str, Any]]) -> Settings:
+        """The settings for what takes no step, and so must not depend on the rate."""
+        return self.settings([group | {"lr": 0.0} for group in groups])
+
+    def prepare(self) -> tuple[Cache, Settings]:
+        """The present options, and a cache that fits them, the parameters and the state."""
+        settings, params = self.settings(self.groups), self.params()
+        members = self.members(params)
+        # A cache made without autograd holds detached tensors.
+        cache = None if torch.is_grad_enabled() else self.cache
+        if cache and cache.fits(params, members, self.state, settings):
+            return cache, settings
+        self.check(params)
+        del cache
+        self.drop_cache()  # frees the old buffers before new ones are made
+        indices = [i for i, group in enumerate(self.groups) for _ in group["params"]]
+        params, groups = [params[i] for i in members], [indices[i] for i in members]
+        shards = self.lay_out(params, list(map(settings.wants_codes, params, groups)))
+        self.recut_state(settings)
+        for position, group, shard in zip(members, groups, shards):
+            conform(self.state, shard, settings.buffers(shard, group), position)
+        self.cache = cache = Cache(members, groups, shards, self.state, settings, comm_of(shards))
+        cache.when_stale(self._on_stale)
+        return cache, settings
+
+    def _on_stale(self, cache: Cache) -> None:
+        if cache is self.cache:
+            self.drop_cache()
+
+    def recut_state(self, settings: Settings) -> None:
+        """Collective, where a change of state_dtype has moved a tensor's cut."""
+        for shard, group in self.shards(settings):
+            if is_cut_otherwise(entry := self.state.get(shard.param, {}), shard):
+                whole = gathered(entry, keep=True)
+                self.state[shard.param] = conformed(whole, shard, settings.buffers(shard, group))
+
+    def create_state(self) -> None:
+        """Starts no collective, so one rank may do it alone."""
+        settings = self.structure(self.groups)
+        with torch.inference_mode(False), torch.no_grad():
+            for i, (shard, group) in enumerate(self.shards(settings)):
+                entry = self.state.get(shard.param, {})
+                if is_cut_otherwise(entry, shard):
+                    raise RuntimeError(
+                        "state_dtype has changed, and the ranks must trade state for that. "
+                        "Take a step before you ask for the state."
+                    )
+                if shard.param.requires_grad or shard.param.grad is not None or entry:
+                    conform(self.state, shard, settings.buffers(shard, group), i)
+
+    # From here on, what depends on how the parameters are spread.
+
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        """Those that the state is spread over."""
+        meshes = [param.device_mesh for param in self.params() if isinstance(param, DTensor)]
+        return list({group: None for mesh in meshes for group in mesh.get_all_groups()})
+
+    def check(self, params: Sequence[Tensor]) -> None:
+        """Raises ValueError for parameters that cannot be stepped this way."""
+        if len(set(map(id, params))) != len(params):
+            raise ValueError("a parameter appears twice in one group; list a tied one once")
+        if any(map(private.is_flattened_by_fsdp1, params)):
+            raise ValueError(
+                "FullyShardedDataParallel (FSDP1) flattens parameters, which would silently turn "
+                "MARS into AdamW. Use FSDP2: torch.distributed.fsdp.fully_shard."
+            )
+        if self.groups[0]["differentiable"] and any(isinstance(p, DTensor) for p in params):
+            raise ValueError("differentiable=True needs plain parameters, not DTensors")
+
+    def members(self, params: Sequence[Tensor]) -> list[int]:
+        """The positions that get a row in the table of sums: the same on ranks that share it."""
+        # A plain one keeps its row once it has state, so that the cache outlasts a None gradient.
+        return [
+            i
+            for i, p in enumerate(params)
+            if p.grad is not None
+            or (p.requires_grad if isinstance(p, DTensor) else self.state.get(p))
+        ]
+
+    def shard_of(self, param: Tensor, coded: bool) -> Shard:
+        """`coded` asks for a cut that spares the blocks of 8-bit state, where there is a choice."""
+        return MeshShard.of(param) if isinstance(param, DTensor) else Shard(param, param)
+
+    def lay_out(self, params: Sequence[Tensor], coded: Sequence[bool]) -> Sequence[Shard]:
+        """The shards to step from now on."""
+        return list(map(self.shard_of, params, coded))
+
+    def drop_cache(self) -> None:
+        self.cache = None
+
+    def step_on_grads(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
+        """The step that each shard takes on its part of `.grad`."""
+        grads = [param.grad for param in cache.params]
+        if cache.comm is not ALONE:
+            for i, (shard, grad) in enumerate(zip(cache.shards, grads)):
+                if grad is not None and isinstance(shard, MeshShard):
+                    if grad.layout is not torch.strided:
+                        raise RuntimeError(SPARSE)
+                    grads[i] = shard.gradient(grad)
+        self.fetch_weights()
+        return Step(cache.kernels, grads, settings, cache.comm, scaling)
+
+    def fetch_weights(self) -> None:
+        """Brings the shards' weights up to date with the model's."""
+
+    def publish_weights(self) -> None:
+        """Gives the model every rank's shards."""

@@ -1,0 +1,134 @@
+"""A roster whose tensors are cut into a shard for each rank, and travel in buckets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from dist_mars.compat import private
+from dist_mars.engine.cache import State
+from dist_mars.roster import Roster
+from dist_mars.sharding import gather, layout
+from dist_mars.sharding.shard import RowShard
+from dist_mars.sharding.streams import SideStream
+from dist_mars.sharding.transports.base import Route
+from dist_mars.sharding.transports.choose import kind_of, route_for
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The arguments of register_ddp."""
+
+    step_in_backward: bool = False
+    reduce_dtype: torch.dtype | None = None
+    shard_grads: bool = False
+    overlap_gather: bool = False
+
+
+class ShardedRoster(Roster):
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        state: State,
+        part_of_model: bool,
+        process_group: dist.ProcessGroup,
+    ) -> None:
+        super().__init__(groups, state, part_of_model)
+        self.process_group = process_group
+        self._coded: set[int] = set()  # by id, the parameters with 8-bit state
+        # An asynchronous save may still be reading a state dict during the next backward.
+        self.state_is_lent = False
+        self._meshes: dict[str, DeviceMesh] = {}
+        self._flights: list[gather.Flight] = []
+        # The others need our shards. Unlike atexit, this also runs as a forked process ends.
+        Finalize(self, _land, (self._flights,), exitpriority=0)
+        self.plan_for([], Mode(), None)
+
+    def plan_for(self, hooked: Sequence[Tensor], mode: Mode, bucket_bytes: int | None) -> None:
+        """`hooked` are the parameters whose gradients DDP's hook brings, in the module's order."""
+        self.drop_cache()
+        self.mode, self.side, self._bucket_bytes = mode, SideStream(hooked), bucket_bytes
+        self.hooked = {id(param): i for i, param in enumerate(hooked)}
+        # By id, when each gradient came in the last whole backward: the same on all ranks.
+        self.arrivals: dict[int, int] = {}
+
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        return [self.process_group]
+
+    def check(self, params: Sequence[Tensor]) -> None:
+        if any(isinstance(param, DTensor) for param in params):
+            raise ValueError("DTensor parameters are sharded already; give them to Mars")
+        if self.groups[0]["differentiable"]:
+            raise ValueError("differentiable=True cannot cross ranks; use Mars")
+        super().check(params)
+
+    def members(self, params: Sequence[Tensor]) -> list[int]:
+        if self.hooked:
+            return [i for i, p in enumerate(params) if id(p) in self.hooked]
+        return [i for i, p in enumerate(params) if p.requires_grad or p.grad is not None]
+
+    def shard_of(self, param: Tensor, coded: bool) -> RowShard:
+        kind = param.device.type
+        if kind not in self._meshes:
+            self._meshes[kind] = DeviceMesh.from_group(self.process_group, kind)
+        return RowShard(param, self._meshes[kind], coded)
+
+    def as_laid_out(self, param: Tensor) -> RowShard:
+        return self.shard_of(param, id(param) in self._coded)
+
+    def lay_out(self, params: Sequence[Tensor], coded: Sequence[bool]) -> Sequence[RowShard]:
+        shards, group, mode = list(map(self.shard_of, params, coded)), self.process_group, self.mode
+        if not shards:
+            return shards
+        self._coded = set(map(id, compress(params, coded)))
+        # In the model's order, where we know it: the optimizer's groups cut across the layers.
+        order = sorted(range(len(params)), key=lambda i: self.hooked.get(id(params[i]), i))
+        sizes, kinds = [params[i].nbytes for i in order], [kind_of(shards[i]) for i in order]
+        limit = layout.bucket_bytes(sum(sizes), group.size(), params[0].is_cpu)
+        for members in layout.buckets(sizes, kinds, self._bucket_bytes or limit):
+            rows = [order[i] for i in members]
+            own = [shards[row] for row in rows]
+            self.routes.append(
+                route_for(own, rows, group, mode.reduce_dtype, mode.step_in_backward)
+            )
+        return shards
+
+    def drop_cache(self) -> None:
+        self.wait_for_weights()
+        self.cache = None
+        self.routes: list[Route] = []
+
+    def fetch_weights(self) -> None:
+        self.wait_for_weights()
+        for route in self.routes:
+            route.bucket.fetch_weights()
+
+    def publish_weights(self) -> None:
+        self.wait_for_weights()
+        with private.named_range("dist_mars.gather"):
+            if not self.mode.overlap_gather:
+                gather.gather_now(self.routes)
+                return
+            self._flights += gather.start_gathers(sorted(self.routes, key=self._need), self.side)
+        # Compiled code reads memory without asking, also of weights that it was not made for.
+        if private.compiler_has_run():  # maybe on this rank alone, so it must not change the order
+            self.wait_for_weights()
+
+    def _need(self, route: Route) -> int:
+        """Forward needs the weights in the opposite order to that in which backward gave theirs."""
+        return -max(self.arrivals.get(id(param), 0) for param in route.bucket.params)
+
+    def wait_for_weights(self) -> None:
+        _land(self._flights)
+
+
+def _land(flights: list[gather.Flight]) -> None:
+    while flights:
+        flights.pop(0).land()
