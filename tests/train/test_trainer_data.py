@@ -311,6 +311,12 @@ REFUSED = [
     ({"a.txt": "".encode("utf-16")}, {}, "empty"),
     ({"a.txt": b"hello"}, {"path": "a.txt"}, "too short: 5 tokens"),
     ({"a.txt": PROSE.encode("cp1252")}, {}, "not utf-8 text.*data.encoding"),
+    ({"a.txt": b"x " * 120_000 + PROSE.encode()}, {"encoding": "cp1252"}, "is UTF-8 after"),
+    (
+        {"a.jsonl": b'{"text": "x"}\n' * 20_000 + '{"text": "é"}'.encode()},
+        {"encoding": "latin-1"},
+        "UTF-8 after.*latin-1",
+    ),
     ({"a.txt": PROSE.encode("utf-16")[:-1]}, {}, "truncated"),
     ({"a.txt": PROSE.encode("utf-16-le")}, {}, "not utf-8 text.*utf-16-le"),
     ({"a.txt": PROSE.encode("utf-16-be")}, {"encoding": "cp1252"}, "NUL.*utf-16-le"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from io import BufferedReader
 
 from dist_mars.train.data.streams import BUFFER_BYTES, arrow_reading
-from dist_mars.train.data.text import ADVICE, open_text
+from dist_mars.train.data.text import ADVICE, open_text, unless_utf8
 from dist_mars.train.errors import TrainError
 
 # Without a limit, a corpus saved as one JSON array would be read whole before it is refused.
@@ -17,7 +17,8 @@ RAW = "each line must be one JSON object; data.text_field=null reads the file as
 def read_json_lines(raw: BufferedReader, field: str, encoding: str | None) -> Iterator[str]:
     # Bad bytes become surrogates and are refused below, where their line is known.
     with open_text(raw, encoding, "surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), start=1):
+        lines = iter(lambda: file.readline(MAX_LINE_CHARS), "")
+        for number, line in enumerate(unless_utf8(lines, file, raw.name), start=1):
             try:
                 if len(line) == MAX_LINE_CHARS:
                     raise TrainError(f"over {MAX_LINE_CHARS:,} characters long; {RAW}")

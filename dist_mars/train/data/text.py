@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader, TextIOWrapper
+from itertools import chain
 
 import chardet
 
@@ -11,6 +12,7 @@ from dist_mars.train.data.streams import unpacked
 from dist_mars.train.errors import TrainError
 
 CHUNK_CHARS = 1 << 18
+DETECTED_BYTES = 200_000  # chardet looks no further
 # UTF-8 is known by its structure, and the others by their mark. More would be a guess.
 UTFS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 ADVICE = "save it as UTF-8, or set data.encoding (cp1252 or utf-16-le, for instance)"
@@ -22,13 +24,31 @@ def read_text(raw: BufferedReader, encoding: str | None) -> Iterator[str]:
     with open_text(raw, encoding) as file:
         chunks = iter(lambda: file.read(CHUNK_CHARS), "")
         # Files joined with `cat` have a byte-order mark at each seam.
-        for piece in cut_between_words(chunks, drop="\ufeff"):
+        for piece in unless_utf8(cut_between_words(chunks, drop="\ufeff"), file, raw.name):
             if "\0" in piece:
                 raise TrainError(
                     f"{raw.name}: holds NUL characters, so it is not {file.encoding} text; "
                     f"{ADVICE}. Token files must end in .bin or .npy, and compressed ones in .gz "
                     "or .zst"
                 )
+            yield piece
+
+
+def unless_utf8(pieces: Iterable[str], file: TextIOWrapper, name: str) -> Iterator[str]:
+    """Refuses UTF-8 that is read in `data.encoding` because it began too late to be noticed."""
+    plain, pieces = 0, iter(pieces)
+    for piece in pieces:
+        if not piece.isascii():
+            raw = piece.encode(file.encoding, "replace")
+            late = plain + len(piece) > DETECTED_BYTES // 2 and file.encoding not in UTFS
+            if late and not raw.isascii() and "\ufffd" not in raw.decode(errors="replace"):
+                raise TrainError(
+                    f"{name}: is UTF-8 after a long stretch of ASCII, not {file.encoding}; "
+                    "give it a byte-order mark, or convert the other files and drop data.encoding"
+                )
+            yield from chain([piece], pieces)
+        else:
+            plain += len(piece)
             yield piece
 
 
@@ -63,10 +83,7 @@ def open_text(
             yield TextIOWrapper(file, encoding, errors)
         except UnicodeError as error:
             cause = str(error)
-            if isinstance(
-                error, UnicodeDecodeError
-            ):  # its position counts from some buffer's start
-                cause = (
-                    f"{error.reason} in {error.object[max(0, error.start - 20) : error.end + 20]!r}"
-                )
+            if isinstance(error, UnicodeDecodeError):  # its position counts from a buffer's start
+                near = error.object[max(0, error.start - 20) : error.end + 20]
+                cause = f"{error.reason} in {near!r}"
             raise TrainError(f"{raw.name}: not {encoding} text ({cause}); {ADVICE}") from None
