@@ -185,6 +185,7 @@ def check_timm(rank, folder):
         assert choices(block)["qkv.weight"] == (thirds if real else HIDDEN)
 
 
+@pytest.mark.slow
 def test_timm():
     if not importlib.util.find_spec("timm"):
         pytest.skip("timm is not installed")

@@ -21,6 +21,7 @@ def python(*args, **options):
     return done
 
 
+@pytest.mark.slow
 def test_import_is_quiet_and_light():
     code = "import sys, dist_mars; print({'hydra', 'matplotlib'} & set(sys.modules))"
     done = python("-W", "error", "-c", code)

@@ -39,6 +39,7 @@ def matrices_benchmark(rank, _, out):
     main([*manual.arguments("bench matrices"), *options.split(), f"--out={out}"])
 
 
+@pytest.mark.slow
 def test_matrices_meet_torchs_muon_and_are_dealt_evenly(tmp_path):
     ranks.run(1, matrices_benchmark, tmp_path, backend=None)
     assert len(rows(tmp_path / "matrices-small-tensors-cpu.json")) == 3

@@ -42,6 +42,7 @@ def operations(tensors, buckets, mode):
     return Counter(child.name for event in parents for child in event.cpu_children)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", ["hook", "in backward", "both flags"])
 def test_counts(mode):

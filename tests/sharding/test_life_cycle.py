@@ -27,6 +27,7 @@ def backward(ddp, step=0, whole=False):
     loss_of(ddp, *batch(step, whole=whole), step).backward()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_second_optimizer():
     alone = Net()
@@ -66,6 +67,7 @@ def test_wrapped_owner():
     assert_same_training(optimizer, timm_run())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_frozen_before_the_hook():
     alone = Net()
@@ -165,6 +167,7 @@ def test_a_look_on_one_rank():
     assert_same_training(optimizer, timm_run(alone))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_static_graph_of_two_dtypes():
     def net():

@@ -70,6 +70,7 @@ READERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @both_routes
 def test_readers(smallest_p2p):

@@ -35,6 +35,7 @@ def test_plain(mode):
         assert_same_training(train(*sharded(mode, **options)), timm_run(**options))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_groups_and_scheduler(mode):
