@@ -9,13 +9,13 @@ KERNEL := setup.py dist_mars/kernels/cpu.cpp $(wildcard dist_mars/kernels/*.h)
 train: $(VENV)/installed
 	$(BIN)/dist-mars train $(ARGS)
 
+# mypy runs beside the tests: the first time, it takes a minute on one core.
 test-fast: SELECT := -m "not slow"
 test test-fast: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal $(SELECT) $(ARGS)
+	$(BIN)/mypy & $(BIN)/pytest -n 2 --dist worksteal $(SELECT) $(ARGS); tests=$$?; wait $$! && exit $$tests
 
 # The suite on another release, in an environment of its own: make test-torch TORCH=2.11.0
 test-torch:
