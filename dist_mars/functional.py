@@ -143,7 +143,7 @@ class _FunctionalMars:
         d, o = self.defaults, self.options
         return Options(
             d["lr"], (d["beta1"], d["beta2"]), d["eps"], d["weight_decay"], d["gamma"], *o[5:13],
-            self.amsgrad, self.maximize, *o[15:18], self.foreach, self.fused, *o[20:],
+            self.amsgrad, self.maximize, *o[15:18], self.foreach, self.fused, *o[20:],  # type: ignore
         )  # fmt: skip
 
     # From here on, Python only.

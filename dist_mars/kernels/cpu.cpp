@@ -33,11 +33,6 @@ struct Partial {
     double gg, gl, ll;  // count uses the first
 };
 
-// How many elements of other shards lie before this one's element `i` in the whole tensor.
-INLINE int64_t others_before(const Operands& s, int64_t i) {
-    return s.run < s.size ? s.offset + i / s.run * s.gap + i / s.outer_run * s.outer_gap : s.offset;
-}
-
 struct Job {
     const Operands* tensors;
     const int64_t* grads;
@@ -267,7 +262,8 @@ struct Kernel {
             weight.put_back(), remainder.put_back();
             for (int b = 0; b < blocks.count; b++) {
                 int64_t at = blocks.offset + blocks.starts[b];
-                blocks.seeds[b] = hashed(f.seed + uint32_t(others_before(s, at) + at));
+                if (s.run < s.size) at += at / s.run * s.gap + at / s.outer_run * s.outer_gap;
+                blocks.seeds[b] = hashed(f.seed + uint32_t(s.offset + at));
             }
             if (s.v) to_log(blocks, s.v, s.v_scales, v.at);
             if (s.max_v) to_log(blocks, s.max_v, s.max_v_scales, max_v.at);
@@ -297,8 +293,9 @@ struct Kernel {
             Factors<T> f(s, rule, job.sums[i]);
             // Only the noise of bf16 state cares where a run of the shard ends.
             for (int64_t stop; begin < end; begin = stop) {
-                stop = S == BF16 ? std::min(end, (begin / s.run + 1) * s.run) : end;
-                apply(s, f, job.grad(i), begin, stop, f.seed + uint32_t(others_before(s, begin)));
+                int64_t row = begin / s.run, gaps = row * s.gap + begin / s.outer_run * s.outer_gap;
+                stop = S == BF16 ? std::min(end, (row + 1) * s.run) : end;
+                apply(s, f, job.grad(i), begin, stop, f.seed + uint32_t(s.offset + gaps));
             }
         }
     }
