@@ -46,6 +46,8 @@ model:
   find_unused_parameters: false # for a model that leaves some parameters out of a pass
 
 strategy:
+  shard_grads: true # these two are for ShardedMars's hook
+  overlap_gather: false
   replicas: 1 # these three are FSDP2's
   cpu_offload: false
   param_dtype: null

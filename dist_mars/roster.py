@@ -151,11 +151,14 @@ class Roster:
         if cache.comm is not ALONE:
             for i, (shard, grad) in enumerate(zip(cache.shards, grads)):
                 if grad is not None and isinstance(shard, MeshShard):
-                    if grad.layout is not torch.strided:
-                        raise RuntimeError(SPARSE)
-                    grads[i] = shard.gradient(grad)
+                    grads[i] = self.part_of(grad, shard)
         self.fetch_weights()
         return Step(cache.kernels, grads, settings, cache.comm, scaling)
+
+    def part_of(self, grad: Tensor, shard: MeshShard) -> Tensor:
+        if grad.layout is not torch.strided:
+            raise RuntimeError(SPARSE)
+        return shard.gradient(grad)
 
     def fetch_weights(self) -> None:
         """Brings the shards' weights up to date with the model's."""

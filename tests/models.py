@@ -19,11 +19,13 @@ MODES = ["no hook", "hook", "in backward"]
 HOOKS = {
     "hook": {},
     "in backward": dict(step_in_backward=True),
-    "shard grads": dict(shard_grads=True),
-    "both flags": dict(shard_grads=True, overlap_gather=True),
-    "in backward, overlapped": dict(step_in_backward=True, overlap_gather=True),
+    "whole grads": dict(shard_grads=False),
+    "overlapped": dict(overlap_gather=True),
+    "in backward, whole, overlapped": dict(
+        step_in_backward=True, shard_grads=False, overlap_gather=True
+    ),
 }
-ALL_MODES = [*MODES, "both flags", "in backward, overlapped"]
+ALL_MODES = ["no hook", *HOOKS]
 BATCH = 12
 # Gradient norms on both sides of the clip.
 LOSS_SCALES = [0.3, 20.0, 1.0, 0.1, 40.0, 3.0, 0.5, 10.0, 2.0]

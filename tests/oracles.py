@@ -26,7 +26,7 @@ def timm_optim():
 def whole(tensor):
     if isinstance(tensor, DTensor) and tensor.is_cuda:  # full_tensor() crashes under gloo
         tensor = shard.whole(tensor)
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
 
 
 def assert_near(actual, expected, tolerance=TOLERANCE, what=""):

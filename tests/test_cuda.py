@@ -127,7 +127,7 @@ def test_the_streams_wait_for_each_other_and_the_host_for_none():
 
 @pytest.mark.ranks(2, backend="nccl")
 def test_a_loop_that_clips():
-    ddp, ours = sharded("both flags", Net().cuda())
+    ddp, ours = sharded("overlapped", Net().cuda())
     assert_same_training(train(ddp, ours, clip=2.0, set_to_none=False), timm_run(clip=2.0))
 
 
@@ -136,7 +136,7 @@ def test_only_the_parameters_gpu_is_used():
     own = torch.cuda.current_device()
     other = (own + 1) % torch.cuda.device_count()
     torch.cuda.set_device(other)
-    ddp, ours = sharded("both flags", Net().cuda(own))
+    ddp, ours = sharded("overlapped", Net().cuda(own))
     ours.load_state_dict(train(ddp, ours).full_state_dict())
     assert_same_training(ours, timm_run())
     assert own == other or torch.cuda.max_memory_allocated(other) == 0
@@ -164,5 +164,5 @@ def test_normuon_on_two_ranks():
     start = [p.detach().clone() for p in Net().parameters()]
     alone = Net()
     theirs = train(alone, Mars(alone.parameters(), **OPTIONS | NORMUON), 4, whole=True)
-    for mode in "no hook", "both flags", "in backward":
+    for mode in "no hook", "overlapped", "in backward":
         assert_same_movement(train(*sharded(mode, Net().cuda(), **NORMUON), 4), theirs, start)

@@ -97,7 +97,7 @@ def test_interruptions_leave_no_trace():
 def test_sharded_equals_one_process():
     options = STRONG | dict(exact=True, max_grad_norm=2.0, skip_nonfinite=True)
     p2p.SMALLEST_BYTES = 100  # some weights are stepped in place, and some in a copy
-    for mode in *MODES[:2], "both flags":
+    for mode in *MODES[:2], "overlapped":
         assert_same_training(
             interrupted(*sharded(mode, **options), whole=False), by_hand(Net(), 2.0)
         )

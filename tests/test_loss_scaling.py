@@ -52,10 +52,9 @@ def test_an_overflow_on_one_rank_is_skipped_by_all():
         model, alone, _ = parallel("fsdp2")
         optimizer = Mars(model.parameters(), **OPTIONS, fused=fused)
         assert_same_training(scaled_run(model, optimizer), timm_run(alone))
-    with pytest.raises(RuntimeError, match="GradScaler cannot be used when stepping in backward"):
+    with pytest.raises(RuntimeError, match=r"GradScaler.*step_in_backward=False"):
         scaled_run(*sharded("in backward"))
-    with pytest.raises(RuntimeError, match="unscale_"):
-        scaled_run(*sharded("hook"), unscale=True)
+    assert_same_training(scaled_run(*sharded("hook", max_grad_norm=2.0), unscale=True), expected)
 
 
 @pytest.mark.ranks(3)

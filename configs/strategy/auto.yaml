@@ -1,5 +1,3 @@
 # sharded_backward where the optimizer allows it, else sharded_reduce; ddp for the baselines.
 name: auto
 reduce_dtype: null
-shard_grads: false
-overlap_gather: false

@@ -1,5 +1,3 @@
 # ShardedMars with no hook: DDP averages the gradients.
 name: sharded
 reduce_dtype: null
-shard_grads: false
-overlap_gather: false

@@ -1,5 +1,3 @@
 # ShardedMars, reduced and stepped inside DDP's comm hook.
 name: sharded_backward
 reduce_dtype: null
-shard_grads: false
-overlap_gather: false

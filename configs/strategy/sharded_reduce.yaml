@@ -1,5 +1,3 @@
 # ShardedMars. The hook sends each rank its rows; the step follows backward.
 name: sharded_reduce
 reduce_dtype: null
-shard_grads: false
-overlap_gather: false

@@ -1,5 +1,3 @@
 # torch's ZeroRedundancyOptimizer: whole tensors are dealt out to the ranks.
 name: zero
 reduce_dtype: null
-shard_grads: false
-overlap_gather: false

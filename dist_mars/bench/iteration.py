@@ -35,12 +35,12 @@ DDP, ZERO, ZERO_TIMM = "DDP, AdamW", "ZeRO, AdamW", "ZeRO, timm Mars"
 IN_BACKWARD = "dist_mars, in backward"
 HOOKS: dict[str, dict[str, Any]] = {
     "hook": {},
-    "both flags": dict(shard_grads=True, overlap_gather=True),
+    "overlapped": dict(overlap_gather=True),
     "in backward": dict(step_in_backward=True),
     "in backward, overlapped": dict(step_in_backward=True, overlap_gather=True),
 }
 # These cannot follow clip_grad_norm_.
-UNCLIPPED = ("hook", "in backward", "in backward, overlapped")
+UNCLIPPED = ("in backward", "in backward, overlapped")
 
 
 def contenders() -> dict[str, tuple[str, Any]]:

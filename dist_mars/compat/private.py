@@ -77,6 +77,26 @@ def leaves(tree: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(tree)
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, tree)
+
+
+def wrapper_tensor(cls: Any, like: Tensor, inner: Tensor) -> Any:
+    """A tensor of class `cls` with no memory: `like`'s shape, and `inner`'s dtype and device."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), dtype=inner.dtype, device=inner.device
+    )
+
+
+def support_foreach(cls: type[Tensor]) -> None:
+    """Without this, clip_grad_norm_ takes tensors of this class one by one."""
+    torch.utils._foreach_utils._foreach_supported_types.append(cls)
+
+
+def has_accumulate_hook(param: Tensor) -> bool:
+    return bool(param._post_accumulate_grad_hooks)
+
+
 def form_check(tensors: Sequence[Any]) -> Callable[..., bool]:
     """Tells if as many others have the same classes, shapes, strides, dtypes, devices and flags.
 
@@ -221,6 +241,11 @@ def fsdp2_modules() -> list[Any]:
 def ddp_buckets_are_final(ddp: DistributedDataParallel) -> bool:
     """DDP rebuilds its buckets once, unless it has to look for unused parameters."""
     return ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph)
+
+
+def ddp_frees_buckets(ddp: DistributedDataParallel) -> bool:
+    """Whether it makes them anew in each backward, which torch can from 2.15."""
+    return getattr(ddp, "lazy_bucket_allocation", False)
 
 
 def rebuild_ddp_buckets(ddp: DistributedDataParallel) -> None:

@@ -2,10 +2,8 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.distributed.tensor import DTensor
 
 from dist_mars.integrations import common
-from dist_mars.mesh.shard import whole
 from dist_mars.sharding.optimizer import ShardedMars
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -34,9 +32,8 @@ class ShardedMarsCallback(Callback):
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning's grad_norm fails on shards, and code for plain DDP would read one as the whole.
         if self._gathers:
-            for param in pl_module.parameters():
-                if isinstance(param.grad, DTensor):
-                    param.grad = whole(param.grad)
+            for optimizer in _sharded(trainer):
+                optimizer.gather_grads()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for optimizer in _sharded(trainer):

@@ -38,7 +38,8 @@ class Bucket:
         order = sorted(range(len(shards)), key=lambda i: shards[i].room % layout.ALIGNMENT > 0)
         self.shards, self.rows = [shards[i] for i in order], [rows[i] for i in order]
         self.params = [shard.param for shard in self.shards]
-        self.in_place, self.ranks = in_place, shards[0].ranks
+        self.wholes = [param.detach() for param in self.params]
+        self.ranks = shards[0].ranks
         rooms = [shard.room for shard in self.shards]
         self.width = layout.aligned(sum(rooms))  # of a row
         self.rooms = [*rooms, self.width - sum(rooms)]

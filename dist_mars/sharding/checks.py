@@ -17,33 +17,39 @@ UNEVEN_INPUTS = (
     "stepping its rows. Give every rank the same number of batches, pass "
     "throw_on_early_termination=True, or use Mars."
 )
-GRAD_CHANGED = (
-    ".grad was changed after backward, for example by clip_grad_norm_, zero_grad or a backward "
-    "under no_sync. After register_ddp the gradients leave during backward, so the change would "
-    "be ignored. Use register_ddp(ddp, shard_grads=True), or clip with max_grad_norm; both need "
-    "step_in_backward=False."
-)
 NOT_REDUCED = (
     "step() found a gradient that did not pass through DDP's hook. Run the last backward outside "
     "no_sync, call step() once for it, call zero_grad() after one that raised, and "
     "after unfreezing or adding parameters, build a new DDP and call register_ddp with it."
 )
-UNSCALED = (
-    "GradScaler.unscale_ changes .grad, which is not read after register_ddp. Use "
-    "shard_grads=True, or let scaler.step unscale and clip with max_grad_norm."
+SOME_RANKS = (
+    "only some ranks asked for what takes all of them: gather_grads(), full_tensor(), or a norm of "
+    "a sharded .grad, other than its 2-norm after backward or a clip by norm. Ask on every rank, "
+    "or use register_ddp(ddp, shard_grads=False)."
 )
 
 
-def raise_together(message: str | None, device: torch.device, group: dist.ProcessGroup) -> None:
-    """CPU ranks tell each other; on a GPU that would stall every step."""
+def meet(
+    device: torch.device,
+    group: dist.ProcessGroup,
+    problem: str | None = None,
+    reading: bool = False,
+) -> None:
+    """Raises `problem`. CPU ranks tell each other; on a GPU that would stall every step.
+
+    They also notice if some have come to read a gradient, and others to step.
+    """
     if device.type == "cpu":
-        anywhere = torch.tensor([message is not None], dtype=torch.int32, device=device)
-        dist.all_reduce(anywhere, group=group)
-        if anywhere:
-            rank, first = next(r for r in gather_objects(message, [group], []).items() if r[1])
-            message = message or f"on rank {rank}: {first}"
-    if message:
-        raise RuntimeError(message)
+        counts = torch.tensor([problem is not None, reading], dtype=torch.int32, device=device)
+        dist.all_reduce(counts, group=group)
+        problems, readers = counts.tolist()
+        if problems:
+            rank, first = next(r for r in gather_objects(problem, [group], []).items() if r[1])
+            problem = problem or f"on rank {rank}: {first}"
+        elif 0 < readers < group.size():
+            problem = SOME_RANKS
+    if problem:
+        raise RuntimeError(problem)
 
 
 def refuse_uneven_inputs(ddp: DistributedDataParallel) -> None:

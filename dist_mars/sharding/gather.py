@@ -72,7 +72,7 @@ def start_gathers(routes: Sequence[Route], side: SideStream) -> list["Flight"]:
 def _start(route: Route) -> Transfer:
     # Neither gloo nor a write into a view of the same memory is sure to tell autograd.
     torch.autograd.graph.increment_version(route.bucket.params)
-    return Transfer(route.gather.hops())
+    return Transfer(route.gather.hops(route.bucket.weights, route.bucket.wholes))
 
 
 def _in_turn(routes: Sequence[Route]) -> Iterator[None]:

@@ -1,125 +1,164 @@
 """What `.grad` holds from one synced backward until autograd next adds to it."""
 
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import private
-from dist_mars.sharding import ddp_modules
-from dist_mars.sharding.shard import RowShard
+from dist_mars.sharding import checks, ddp_modules
+from dist_mars.sharding.mean_grad import Held, Holders, MeanGrad, unwrapped
+from dist_mars.sharding.roster import ShardedRoster
+from dist_mars.sharding.transports.base import Route, Transfer
 
 
-class Grads(ABC):
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        self._params = params
+class Mean:
+    """This rank's row of a bucket's mean gradient."""
+
+    def __init__(self, route: Route) -> None:
+        self.route, self.bucket = route, route.bucket
+        self.missing = 0  # how many of its gradients backward has yet to give
+        self.row = self.bucket.weights.new_zeros(self.bucket.width)
+        self.parts = self.bucket.split(self.row)
+
+
+class Grads:
+    """Hands out MeanGrads. DDP cannot take one, so they turn plain before the next backward."""
+
+    def __init__(self, roster: ShardedRoster, params: Sequence[Tensor]) -> None:
+        self._roster, self._params = roster, params
+        self.holders = Holders(roster.process_group)
         self.synced = False  # whether a synced backward was the last to add to them
-        self.stepped = False  # whether step() has come since
+        self._means: Sequence[Mean] = ()
+        self._handed: list[weakref.ref[Held]] = []
+        self._kept: dict[int, MeanGrad] = {}  # by the parameter's id, what backward is adding to
         # On the nodes that DDP holds. A tensor's own hook would also run for autograd.grad.
         nodes = [torch.autograd.graph.get_gradient_edge(param).node for param in params]
         self._hooks = [node.register_prehook(self._before_accumulating) for node in nodes]
+        ddp_modules.WATCHERS.add(self)
+
+    def hand_out(
+        self, means: Sequence[Mean], norms: Tensor | None, between: Callable[[], None] | None
+    ) -> None:
+        """Without `norms`, `.grad` is whole already. `between` runs while it is None."""
+        self._means, self.synced, kept, self._kept = means, True, self._kept, {}
+        if norms is None and not self.holders.read_only:
+            return
+        shards = [pair for mean in means for pair in zip(mean.bucket.shards, mean.parts)]
+        grads = []
+        for (shard, part), norm in zip(shards, shards if norms is None else norms.unbind()):
+            param = shard.param
+            if param.grad is None:  # no rank has used it
+                continue
+            if norms is None:
+                held = Held(param.grad.detach(), None, self.holders, {})
+            else:
+                held = Held(
+                    part, None if shard.dim is None else shard, self.holders, {"norm": norm}
+                )
+            grad = kept.get(id(param))
+            if grad is None:
+                grad = MeanGrad(held, param)
+            else:  # as in one process, accumulating keeps the tensor
+                vars(grad.held).update(vars(held))
+            grads.append((param, grad))
+        if between:
+            for param in self._params:
+                param.grad = None
+            between()
+        for param, grad in grads:
+            param.grad = grad
+        self._handed = [weakref.ref(grad.held) for _, grad in grads]
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """Makes each `.grad` whole. They turn plain too, unless they must stay as they are."""
+        ours = {id(p): p.grad.held for p in self._params if isinstance(p.grad, MeanGrad)}
+        if any(held.shard for held in ours.values()):
+            self._roster.wait_for_weights()
+            checks.meet(self._params[0].device, self.holders.group, reading=True)
+            for mean in self._means:
+                self._gather_bucket(mean, [ours.get(id(param)) for param in mean.bucket.params])
+        for param in () if self.holders.read_only else self._params:
+            if isinstance(param.grad, MeanGrad):
+                held = param.grad.held
+                held.become(held.part if param.dim() else held.part.clone())  # a row is reused
+                param.grad = held.part
+
+    def _gather_bucket(self, mean: Mean, helds: list[Held | None]) -> None:
+        row, wholes = torch.zeros_like(mean.row), list(map(torch.empty_like, mean.bucket.params))
+        for part, held in zip(mean.bucket.split(row), helds):
+            if held and held.shard:
+                part.copy_(held.part)
+        Transfer(mean.route.gather_grads.hops(row, wholes)).wait()
+        mean.route.gather_grads.forget()
+        for whole, held in zip(wholes, helds):
+            if held and held.shard:
+                held.become(whole)
+
+    @contextmanager
+    def gathering_on_demand(self, hosts: dist.ProcessGroup) -> Iterator[None]:
+        """In here any rank may read anything. Each votes once: when it must, or as it leaves."""
+        holders = self.holders
+
+        def vote(need: bool) -> None:
+            derived, holders.derived, holders.make_whole = holders.derived, [], None
+            votes = torch.tensor([int(need)], device="cpu")
+            dist.all_reduce(votes, group=hosts)
+            if votes:
+                self.gather()
+                for held, func, args, kwargs, i in derived:
+                    result = func(*unwrapped(args), **unwrapped(kwargs))
+                    held.become(result if isinstance(result, Tensor) else result[i])
+
+        holders.make_whole = lambda: vote(True)
+        try:
+            yield
+            if holders.make_whole is not None:
+                vote(False)
+        finally:
+            holders.derived, holders.make_whole = [], None
 
     def close(self) -> None:
-        self._before_accumulating(())
+        self.gather()
         for hook in self._hooks:
             hook.remove()
+
+    def before_wrapping(self, module: nn.Module) -> None:
+        if not set(map(id, self._params)).isdisjoint(map(id, module.parameters())):
+            self._before_accumulating(())
 
     def _before_accumulating(self, grads: Any) -> None:
         if self.synced:  # all at once, since DDP also reads those of unused parameters
             self.synced = False
             self._go_on()
 
-    @abstractmethod
-    def _go_on(self) -> None: ...
-
-
-class ShardedGrads(Grads):
-    """DTensors of this rank's shard of the mean. DDP cannot take one, so they turn plain again."""
-
-    def __init__(self, params: Sequence[Tensor], shard_of: Callable[[Tensor], RowShard]) -> None:
-        super().__init__(params)
-        self._shard_of = shard_of
-        ddp_modules.WATCHERS.add(self)
-
-    def hand_out(
-        self, means: Sequence[tuple[Tensor, Tensor]], without_grads: Callable[[], None] | None
-    ) -> None:
-        # DDP leaves `.grad` at None where no rank has used the parameter.
-        means = [(param, mean) for param, mean in means if param.grad is not None]
-        if without_grads:
-            for param in self._params:
-                param.grad = None
-            without_grads()
-        for param, mean in means:
-            param.grad = mean
-        self.synced = True
-
-    def before_wrapping(self, module: nn.Module) -> None:
-        if not set(map(id, self._params)).isdisjoint(map(id, module.parameters())):
-            self._before_accumulating(())
-
     @private.not_compiled
     @torch.no_grad()
     def _go_on(self) -> None:
-        """Gradients whose mean over the ranks is what the shards hold."""
-        for param in self._params:
-            if isinstance(param.grad, DTensor):
-                shard, whole = self._shard_of(param), torch.zeros_like(param)
-                factor = 1 if shard.dim is None else shard.ranks
-                torch.mul(shard.gradient(param.grad), factor, out=shard.part_of(whole))
-                param.grad = whole
+        """Leaves plain gradients whose mean over the ranks is what the shards hold."""
+        ours = [(param, param.grad) for param in self._params if isinstance(param.grad, MeanGrad)]
+        self._kept = {id(param): grad for param, grad in ours}
+        if any(self._must_be_whole(param, grad.held) for param, grad in ours):
+            self.gather()
+        # Whoever still holds one that has left `.grad` must not see the next.
+        for held in {ref() for ref in self._handed} - {grad.held for _, grad in ours}:
+            if held is not None:
+                held.part = held.part.clone()
+        for param, grad in ours:
+            part, shard = grad.held.part, grad.held.shard
+            if shard is None:
+                param.grad = part if param.dim() else part.clone()
+            else:
+                param.grad = whole = torch.zeros_like(param)
+                torch.mul(part, shard.ranks, out=shard.part_of(whole))
+        self._handed, self._means = [], ()
 
-
-class LocalGrads(Grads):
-    """This rank's own gradients. They may be cleared or added to, but a clip would be wrong."""
-
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        super().__init__(params)
-        self._edited = False  # whether a later backward has added to edited ones
-
-    def note(self, may_move: bool) -> None:
-        """`may_move` says that DDP has yet to rebuild its buckets, which can replace them."""
-        grads = [param.grad for param in self._params]
-        self._noted = [
-            (weakref.ref(g), private.version(g)) if g is not None else None for g in grads
-        ]
-        self._norms = self._norms_now() if may_move else None
-        self.synced, self.stepped = True, False
-
-    def _norms_now(self) -> Tensor:
-        device = self._params[0].device
-        grads = [torch.zeros((), device=device) if p.grad is None else p.grad for p in self._params]
-        return torch.stack([grad.detach().norm().to(device, torch.float64) for grad in grads])
-
-    def were_changed(self) -> bool:
-        return self._edited or not self.synced or bool(self._changed())
-
-    def _changed(self) -> list[Tensor | None]:
-        return [
-            grad
-            for grad, noted in zip((param.grad for param in self._params), self._noted)
-            if (grad is not None if noted is None else not _is_still(grad, *noted))
-        ]
-
-    @private.not_compiled
-    def _go_on(self) -> None:
-        if self._norms is not None:
-            now = self._norms_now()
-            self._edited |= not (now.isclose(self._norms, 1e-3, 0, True) | (now == 0)).all()
-            return
-        # Only the values tell zero_grad from a clip. After step(), a GPU is not stalled for that.
-        left = [g for g in self._changed() if g is not None and (g.is_cpu or not self.stepped)]
-        self._edited |= any(grad.any() for grad in left)
-
-    def _before_accumulating(self, grads: Any) -> None:
-        if self._edited:  # until they have all been cleared
-            self._edited = any(p.grad is not None and p.grad.any() for p in self._params)
-        super()._before_accumulating(grads)
-
-
-def _is_still(grad: Tensor | None, noted: weakref.ref, version: int) -> bool:
-    return grad is not None and private.version(grad) == version and grad is noted()
+    def _must_be_whole(self, param: Tensor, held: Held) -> bool:
+        """A shard times the number of ranks can overflow fp16, and a user's hook would see it."""
+        fp16 = torch.float16 in (param.dtype, self._roster.mode.reduce_dtype)
+        return (fp16 or private.has_accumulate_hook(param)) and "zero" not in held.known

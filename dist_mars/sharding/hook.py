@@ -40,7 +40,7 @@ def hook_of(ddp: DistributedDataParallel) -> "DdpHook | None":
 
 
 class DdpBucket(NamedTuple):
-    buffer: Tensor  # held, so that its id is not given to another
+    buffer: Tensor
     grads: dict[int, Tensor]
     done: torch.futures.Future
 
@@ -52,7 +52,8 @@ class DdpHook:
         self.reducer: Reducer | None = None
         self.last_active = ddp_modules.now()
         self._ddp: Any = weakref.proxy(ddp)  # it holds us
-        self._known: dict[int, DdpBucket] = {}
+        self._known: dict[int, DdpBucket] = {}  # by the buffer's id
+        self._seen: dict[int, DdpBucket] = {}  # in this backward
         ddp.register_comm_hook(self, DdpHook.on_bucket)  # raises if it has someone else's
         _HOOKS[ddp] = weakref.ref(self)
         _watch_optimizers()
@@ -75,7 +76,7 @@ class DdpHook:
             self.reducer.close()
             self.reducer.roster.plan_for([], Mode(), None)
         self.reducer, self.last_active = None, ddp_modules.now()
-        self._known.clear()
+        self._known, self._seen = {}, {}
 
     def serves(self, optimizer: Any) -> bool:
         """Also true for a wrapper that has the optimizer's very groups, such as Lookahead."""
@@ -97,18 +98,19 @@ class DdpHook:
             grads = {key: grad for key, grad in _gradients_in(bucket).items() if key in ours}
             known = DdpBucket(buffer, grads, torch.futures.Future())
             known.done.set_result(buffer)  # nothing writes to it, so there is no stream to wait for
-            self._known[id(buffer)] = known
+        self._seen[id(buffer)] = known
         if known.grads and self.reducer.receive(known.grads):
             private.after_ddp_backward(self._finish)
         return known.done
 
     def _finish(self) -> None:
         assert self.reducer is not None
-        self.last_active, rebuild = ddp_modules.now(), None
-        if not private.ddp_buckets_are_final(self._ddp):
+        self.last_active, self._known, self._seen = ddp_modules.now(), self._seen, {}
+        final = private.ddp_buckets_are_final(self._ddp)
+        if not final or private.ddp_frees_buckets(self._ddp):
             self._known.clear()  # holding the old buffers would double their memory
             self.reducer.forget_gradients()
-            rebuild = functools.partial(private.rebuild_ddp_buckets, self._ddp)
+        rebuild = None if final else functools.partial(private.rebuild_ddp_buckets, self._ddp)
         self.reducer.finish(without_grads=rebuild)
 
 

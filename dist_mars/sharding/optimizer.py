@@ -97,11 +97,6 @@ class ShardedMars(Mars, Joinable):
         """None also once another optimizer has taken the hook."""
         return self._hook.reducer if self._hook and self._hook.serves(self) else None
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        hidden = self._reducer is not None and not self._reducer.roster.mode.shard_grads
-        return hidden or super()._step_supports_amp_scaling
-
     def _enter(self, method: str) -> None:
         if method == "step":
             self._shard_late()
@@ -125,14 +120,15 @@ class ShardedMars(Mars, Joinable):
         *,
         step_in_backward: bool = False,
         reduce_dtype: torch.dtype | None = None,
-        shard_grads: bool = False,
+        shard_grads: bool = True,
         overlap_gather: bool = False,
     ) -> None:
         """Takes over `ddp`'s gradient exchange, so that each rank receives only its rows.
 
-        With `step_in_backward` the rows are stepped as they arrive, and step() only publishes
-        the new weights. `reduce_dtype` is the type in which gradients travel. With `shard_grads`,
-        `.grad` is a DTensor of the mean gradient, which can be clipped or unscaled. With
+        After a synced backward `.grad` stands for the mean gradient. With `shard_grads` a rank
+        holds only its rows of it, which is enough for norms, clips and elementwise changes; see
+        gather_grads. With `step_in_backward` the rows are stepped as they arrive, and step() only
+        publishes the new weights. `reduce_dtype` is the type in which gradients travel. With
         `overlap_gather`, step() returns while the new weights travel, and their users wait.
         """
         if not isinstance(ddp, DistributedDataParallel):
@@ -151,11 +147,6 @@ class ShardedMars(Mars, Joinable):
                 )
             if reduce_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
                 raise ValueError(f"Invalid reduce_dtype: {reduce_dtype!r}")
-            if step_in_backward and shard_grads:
-                raise ValueError(
-                    "shard_grads lets step() read a changed .grad, but step_in_backward steps "
-                    "before anything could change it. Choose one."
-                )
             checks.check_for_hook(ddp, params)
             if overlap_gather:
                 checks.refuse_torchscript(ddp)
@@ -177,6 +168,14 @@ class ShardedMars(Mars, Joinable):
         """Gives the gradients back to DDP, for any optimizer. Call it on every rank."""
         if self._hook and self._hook.serves(self):
             self._hook.release()
+
+    def gather_grads(self) -> None:
+        """Makes each `.grad` the whole mean, which step() then reads. Call it on every rank.
+
+        They become plain tensors. With step_in_backward they can be read, but not changed.
+        """
+        if self._reducer is not None:
+            self._reducer.grads.gather()
 
     def wait_for_weights(self) -> None:
         """With overlap_gather, call it before reading a weight through an alias taken earlier."""

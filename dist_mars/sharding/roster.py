@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -14,8 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import private
 from dist_mars.engine.cache import State
+from dist_mars.mesh.shard import MeshShard
 from dist_mars.roster import Roster
 from dist_mars.sharding import gather, layout
+from dist_mars.sharding.mean_grad import MeanGrad
 from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.streams import SideStream
 from dist_mars.sharding.transports.base import Route
@@ -28,7 +29,7 @@ class Mode:
 
     step_in_backward: bool = False
     reduce_dtype: torch.dtype | None = None
-    shard_grads: bool = False
+    shard_grads: bool = True
     overlap_gather: bool = False
 
 
@@ -42,7 +43,6 @@ class ShardedRoster(Roster):
     ) -> None:
         super().__init__(groups, state, part_of_model)
         self.process_group = process_group
-        self._coded: set[int] = set()  # by id, the parameters with 8-bit state
         # An asynchronous save may still be reading a state dict during the next backward.
         self.state_is_lent = False
         self._meshes: dict[str, DeviceMesh] = {}
@@ -80,14 +80,18 @@ class ShardedRoster(Roster):
             self._meshes[kind] = DeviceMesh.from_group(self.process_group, kind)
         return RowShard(param, self._meshes[kind], coded)
 
-    def as_laid_out(self, param: Tensor) -> RowShard:
-        return self.shard_of(param, id(param) in self._coded)
+    def part_of(self, grad: Tensor, shard: MeshShard) -> Tensor:
+        if type(grad) is MeanGrad:
+            theirs = grad.held.shard
+            if theirs and theirs.placements == shard.placements:
+                return grad.held.part
+            grad = grad.full_tensor() if theirs else grad.held.part  # a new state_dtype cuts anew
+        return super().part_of(grad, shard)
 
     def lay_out(self, params: Sequence[Tensor], coded: Sequence[bool]) -> Sequence[RowShard]:
         shards, group, mode = list(map(self.shard_of, params, coded)), self.process_group, self.mode
         if not shards:
             return shards
-        self._coded = set(map(id, compress(params, coded)))
         # In the model's order, where we know it: the optimizer's groups cut across the layers.
         order = sorted(range(len(params)), key=lambda i: self.hooked.get(id(params[i]), i))
         sizes, kinds = [params[i].nbytes for i in order], [kind_of(shards[i]) for i in order]

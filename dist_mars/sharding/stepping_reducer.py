@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_mars.algorithm.clip import GG
 from dist_mars.compat import private
 from dist_mars.engine.cache import Cache
 from dist_mars.engine.settings import Settings
@@ -21,7 +22,8 @@ from dist_mars.engine.step import Scaling, Step
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.kernels.upload import upload
 from dist_mars.mesh.comm import MeshComm
-from dist_mars.sharding.reducer import MeanGradients, Reducer
+from dist_mars.sharding.grads import Mean
+from dist_mars.sharding.reducer import Reducer
 from dist_mars.sharding.roster import ShardedRoster
 from dist_mars.stored.write import move_to_fresh_memory
 
@@ -42,13 +44,9 @@ HALF_STEPPED = (
     f"are a step ahead of the weights. Call it after step(), or use {LATER}."
 )
 OPTION_CHANGED = (
-    "an option (such as lr), a weight or the optimizer's state changed between backward and "
-    "step(), but stepping in backward has already used it. Change it before backward, "
+    "an option (such as lr), a weight, a .grad or the optimizer's state changed between backward "
+    "and step(), but stepping in backward has already used it. Change it before backward, "
     f"or use {LATER}."
-)
-LOSS_SCALING = (
-    "GradScaler cannot be used when stepping in backward: the first buckets are stepped before "
-    f"an overflow in a later one is known. Use {LATER}."
 )
 
 
@@ -71,8 +69,9 @@ class SteppingReducer(Reducer):
     def __init__(self, roster: ShardedRoster, params: Sequence[Tensor], unused: bool) -> None:
         super().__init__(roster, params)
         self._finds_unused, self._phase, self._problem = unused, Phase.IDLE, ""
-        self._measured: deque[tuple[MeanGradients, Step]] = deque()
-        self._applied: list[tuple[MeanGradients, Step]] = []
+        self._measured: deque[tuple[Mean, Step]] = deque()
+        self._handed: list[Tensor | None] = []
+        self._applied: list[tuple[Mean, Step]] = []
         # They hold the state's memory, so they must go with the cache.
         self._kernels: weakref.WeakKeyDictionary[Cache, dict] = weakref.WeakKeyDictionary()
 
@@ -86,6 +85,7 @@ class SteppingReducer(Reducer):
                 self._abandon()
             elif method != "step":
                 raise RuntimeError(HALF_STEPPED.format(method))
+            self.grads.holders.read_only = False
 
     def receive(self, grads: dict[int, Tensor]) -> bool:
         if self._phase is Phase.STEPPED:  # a second update must not run
@@ -107,7 +107,7 @@ class SteppingReducer(Reducer):
             self.roster.side.join()
         super()._abandon()
 
-    def _on_arrival(self, mean: MeanGradients) -> None:
+    def _on_arrival(self, mean: Mean) -> None:
         cache, bucket = self.roster.cache, mean.bucket
         assert cache is not None
         with private.named_range("dist_mars.measure"):
@@ -115,7 +115,7 @@ class SteppingReducer(Reducer):
                 kernels = Dispatch([cache.tensors[row] for row in bucket.rows])
                 known[bucket] = kernels, MeshComm(bucket.shards)
             kernels, comm = known[bucket]
-            step = Step(kernels, mean.grads, self._settings, comm)
+            step = Step(kernels, mean.parts, self._settings, comm)
             if self._finds_unused:
                 used = [param.grad is not None for param in bucket.params]
                 step.used = upload(used, torch.float64, kernels.device)
@@ -133,8 +133,14 @@ class SteppingReducer(Reducer):
             self._applied.append((mean, step))
 
     def finish(self, without_grads: Callable[[], None] | None) -> None:
+        self.grads.holders.read_only = True
         super().finish(without_grads)
         self._phase, self._inputs = Phase.STEPPED, self._inputs_now(self._settings)
+        self._handed = [param.grad for param in self.params]
+
+    def _squares(self) -> Tensor:
+        steps, device = dict(self._applied), self.params[0].device
+        return torch.cat([steps[mean].sums[:, GG].to(device) for mean in self._means])
 
     def _inputs_now(self, settings: Settings) -> tuple:
         """The weights and options. A rate on the GPU is told by its address and version."""
@@ -149,23 +155,22 @@ class SteppingReducer(Reducer):
         try:
             return super().next_step(cache, settings, scaling)
         finally:
-            self._phase, self._applied = Phase.IDLE, []
+            self._phase, self._applied, self._handed = Phase.IDLE, [], []
 
-    def _find_misuse(self, cache: Cache, settings: Settings, scaling: Scaling) -> str | None:
+    def _find_misuse(self, cache: Cache, settings: Settings) -> str | None:
         if self._phase is Phase.SPOILED:
             return self._problem
-        if self._phase is Phase.STEPPED and scaling.overflow is not None:
-            return LOSS_SCALING
-        if (problem := super()._find_misuse(cache, settings, scaling)) or not self._applied:
+        if (problem := super()._find_misuse(cache, settings)) or not self._applied:
             return problem
         changed = cache not in self._kernels or self._inputs != self._inputs_now(settings)
+        changed |= any(param.grad is not grad for param, grad in zip(self.params, self._handed))
         return OPTION_CHANGED if changed else None
 
     def _step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
         if not self._applied:
             return super()._step(cache, settings, scaling)
         rows = [row for mean, _ in self._applied for row in mean.bucket.rows]
-        grads = dict(zip(rows, (grad for mean, _ in self._applied for grad in mean.grads)))
+        grads = dict(zip(rows, (grad for mean, _ in self._applied for grad in mean.parts)))
         whole = Step(cache.kernels, [grads[row] for row in range(len(rows))], settings, cache.comm)
         whole.go_on_from([step for _, step in self._applied], rows)
         return whole

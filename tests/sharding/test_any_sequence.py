@@ -15,12 +15,26 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from models import HOOKS, OPTIONS, Net, batch, loss_of
-from oracles import assert_same_training, params_of, timm_optim
+from oracles import assert_same_training, params_of, timm_optim, whole
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import ShardedMars
 from dist_mars.sharding.transports import p2p
+
+CHANGES = [
+    lambda params: nn.utils.clip_grad_norm_(params, 0.5),
+    lambda params: nn.utils.clip_grad_norm_(params, 0.1, float("inf")),
+    lambda params: nn.utils.clip_grad_value_(params, 0.05),
+    lambda params: [p.grad.data.add_(p.data, alpha=0.1) for p in params],
+    lambda params: [setattr(p.grad, "data", p.grad.data / 2) for p in params],
+]
+READS = [
+    lambda params: [p.grad.norm() for p in params],
+    lambda params: nn.utils.get_total_norm([p.grad for p in params], 1),
+    lambda params: [torch.isfinite(p.grad).all() for p in params],
+    lambda params: [whole(p.grad) for p in params],
+]
 
 
 class Loop(RuleBasedStateMachine):
@@ -32,7 +46,6 @@ class Loop(RuleBasedStateMachine):
         super().__init__()
         self.hook = HOOKS.get(mode)
         self.in_backward = "in backward" in mode
-        self.has_mean = self.hook is None or "shard_grads" in self.hook
 
     @initialize(view=st.booleans(), smallest=st.sampled_from([40, 1 << 17]))
     def start(self, view, smallest):
@@ -41,7 +54,7 @@ class Loop(RuleBasedStateMachine):
         for net in self.nets:
             net.last.requires_grad_(False)
         self.batches, self.saved = 0, None
-        self.odd = self.local = self.pending = self.has_grads = False
+        self.odd = self.local = self.pending = self.has_grads = self.dropped = False
         self.ddp = self.wrap()
         self.build()
 
@@ -80,25 +93,38 @@ class Loop(RuleBasedStateMachine):
             loss_of(self.ddp, *batch(step), step).backward()
         loss_of(self.nets[1], *batch(step, whole=True), step).backward()
         self.odd |= self.in_backward and self.pending
-        self.local, self.has_grads = not synced, True
+        self.local, self.has_grads = not synced or (self.in_backward and self.pending), True
         self.pending |= synced
 
     # DDP itself has only this rank's gradient after no_sync, with or without us.
     @precondition(lambda self: not self.local and self.has_grads)
-    @rule()
-    def clip(self):
-        for net in self.nets:
-            nn.utils.clip_grad_norm_(net.parameters(), 0.5)
-        self.odd |= not self.has_mean
+    @rule(change=st.sampled_from(CHANGES))
+    def change(self, change):
+        if self.half_stepped() and not self.dropped:
+            with pytest.raises(RuntimeError, match="step_in_backward"):
+                change(self.with_grads()[0])
+        else:
+            for params in self.with_grads():
+                change(params)
+
+    @precondition(lambda self: not self.local and self.has_grads)
+    @rule(read=st.sampled_from(READS), gather=st.booleans())
+    def read(self, read, gather):
+        if gather:
+            self.ours.gather_grads()
+        torch.testing.assert_close(*map(read, self.with_grads()), rtol=1e-4, atol=1e-5)
+
+    def with_grads(self):
+        return [[p for p in net.parameters() if p.grad is not None] for net in self.nets]
 
     @rule(on_model=st.booleans(), set_to_none=st.booleans())
     def zero_grad(self, on_model, set_to_none):
+        on_model &= set_to_none or not self.half_stepped()  # which would raise
         (self.ddp if on_model else self.ours).zero_grad(set_to_none)
         self.theirs.zero_grad(set_to_none)
         self.has_grads &= not set_to_none
-        self.odd = (self.pending and not self.has_mean) or (
-            self.has_grads and self.hook is not None
-        )
+        self.odd = self.half_stepped() or (self.has_grads and self.hook is not None)
+        self.dropped = self.half_stepped()
         self.local = False
 
     @precondition(lambda self: self.hook is not None or not self.local)
@@ -114,7 +140,7 @@ class Loop(RuleBasedStateMachine):
         else:
             self.theirs.step()
             Loop.matched += self.has_grads
-        self.pending = False
+        self.pending = self.dropped = False
 
     @rule()
     def iteration(self):
@@ -143,6 +169,7 @@ class Loop(RuleBasedStateMachine):
             net.load_state_dict(weights)
             optimizer.load_state_dict(state)
         self.pending &= not self.in_backward
+        self.dropped = False
 
     @precondition(lambda self: not self.half_stepped())
     @rule(then_step=st.booleans())

@@ -44,7 +44,7 @@ def operations(tensors, buckets, mode):
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("mode", ["hook", "in backward", "both flags"])
+@pytest.mark.parametrize("mode", ["hook", "in backward", "overlapped"])
 def test_counts(mode):
     packed.has_reduce_scatter = lambda group, device: True  # as on NCCL
     few, many, split = operations(8, 2, mode), operations(64, 2, mode), operations(64, 4, mode)
@@ -52,6 +52,6 @@ def test_counts(mode):
     assert few.total() < split.total() <= 2 * few.total()
     for found, buckets in (many, 2), (split, 4):
         sent = Counter({name: n for name, n in found.items() if name.startswith("c10d::")})
-        sums = buckets if "in backward" in mode else 1
+        sums = buckets if "in backward" in mode else 2  # for `.grad`, and for the step
         assert sent.pop("c10d::allreduce_") == sums + 1  # CPU ranks also ask about misuse
         assert list(sent.values()) == [buckets, buckets], sent

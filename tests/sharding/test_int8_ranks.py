@@ -54,7 +54,7 @@ def assert_same_codes(ours, theirs):
 
 
 def every_mode(device="cpu"):
-    for options, modes in zip(CASES, (ALL_MODES, ["both flags"])):
+    for options, modes in zip(CASES, (ALL_MODES, ["overlapped"])):
         theirs = alone(3, **options)
         for mode in modes:
             ours = feed(*sharded(mode, given(device), **INT8, **options), 3)

@@ -87,5 +87,7 @@ def test_packing_gives_each_rank_its_rows_and_unpacking_restores_all(shapes, ran
         torch.testing.assert_close(bucket.split(row), bucket.split(bucket.weights), rtol=0, atol=0)
     for param in params:
         param.zero_()
-    packed.Gather(buckets[-1], None).unpack(torch.cat([bucket.weights for bucket in buckets]))
+    packed.Gather(buckets[-1], None).unpack(
+        torch.cat([bucket.weights for bucket in buckets]), buckets[-1].wholes
+    )
     torch.testing.assert_close(params, values, rtol=0, atol=0)

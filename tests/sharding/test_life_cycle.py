@@ -94,27 +94,13 @@ def test_taking_over():
 
 @pytest.mark.ranks(2)
 def test_unhooked_before_step():
-    for mode in "hook", "both flags":
+    for mode in "hook", "overlapped":
         ddp, optimizer = sharded(mode)
         backward(ddp)
         optimizer.unregister_ddp()
         optimizer.step()
         optimizer.zero_grad()
         assert_same_training(train(ddp, optimizer, 8, 1), timm_run())
-
-
-@pytest.mark.ranks(2)
-def test_clip_between_backwards():
-    for view in False, True:
-        ddp, optimizer = sharded("hook", ddp=dict(gradient_as_bucket_view=view))
-        for _ in range(2):  # before DDP has rebuilt its buckets, and after
-            backward(ddp)
-            nn.utils.clip_grad_norm_(ddp.parameters(), 0.01)
-            backward(ddp)
-            with pytest.raises(RuntimeError, match="changed after backward"):
-                optimizer.step()
-            ddp.zero_grad(set_to_none=False)
-        assert_same_training(train(ddp, optimizer), timm_run())
 
 
 @pytest.mark.slow

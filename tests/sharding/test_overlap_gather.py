@@ -75,7 +75,7 @@ READERS = [
 @both_routes
 def test_readers(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
-    for hook in {}, HOOKS["in backward"], HOOKS["shard grads"]:
+    for hook in {}, HOOKS["in backward"], HOOKS["whole grads"]:
         (ddp, ours), (plain, theirs) = pair(**hook)
         for step, read in enumerate(READERS):
             train(plain, theirs, 1, step)
@@ -141,7 +141,7 @@ class Backwards(nn.Module):
 @both_routes
 def test_order(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
-    ddp, optimizer = sharded("both flags", Backwards())
+    ddp, optimizer = sharded("overlapped", Backwards())
     train(ddp, optimizer, 2)
     with mock.patch.object(gather, "_start", wraps=gather._start) as gathers:
         train(ddp, optimizer, 1)
@@ -237,7 +237,7 @@ def test_a_slow_peer(smallest_p2p):
 @both_routes
 def test_garbage(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
-    ddp, optimizer = sharded("both flags")
+    ddp, optimizer = sharded("overlapped")
     train(ddp, optimizer, 2)
     weight = weakref.ref(ddp.module.first.weight)
     del ddp, optimizer

@@ -109,8 +109,7 @@ def test_mixed_dtypes_and_splits(mode):
 def test_global_clip(mode):
     expected = timm_run(clip=2.0)
     assert_same_training(train(*sharded(mode, max_grad_norm=2.0)), expected)
-    if mode in ("no hook", "both flags"):
-        assert_same_training(train(*sharded(mode), clip=2.0), expected)
+    assert_same_training(train(*sharded(mode), clip=2.0), expected)
 
 
 @pytest.mark.ranks(2)
@@ -186,6 +185,7 @@ def test_timing(mode, many_buckets=True):
         optimizer.step()
         optimizer.zero_grad()
         assert not torch.equal(before[0], next(ddp.parameters()))
+    many_buckets &= "whole" not in mode  # there each takes a second hop
     assert not many_buckets or (early[-1] > 0) == ("in backward" in mode)
     Step._apply = apply
 

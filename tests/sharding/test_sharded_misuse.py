@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from models import MODES, OPTIONS, Net, batch, loss_of, sharded, timm_run, train
+from models import HOOKS, MODES, OPTIONS, Net, batch, loss_of, sharded, timm_run, train
 from oracles import assert_same_training, timm_optim
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -29,32 +29,43 @@ def refused_step(ddp, optimizer, message):
 
 
 @pytest.mark.ranks(2)
-def test_changed_gradients():
-    def replace(ddp):
-        ddp.module.gain.grad = ddp.module.gain.grad * 2
+@pytest.mark.parametrize("mode", ["in backward", "in backward, whole, overlapped"])
+def test_gradients_that_backward_has_stepped_on_cannot_change(mode):
+    ddp, optimizer = sharded(mode)
+    weight = ddp.module.first.weight
+    for step, change in enumerate(
+        [
+            lambda: torch.nn.utils.clip_grad_norm_(ddp.parameters(), 0.1),
+            lambda: weight.grad.data.clamp_(-0.1, 0.1),
+            lambda: ddp.module.gain.grad.view(1).zero_(),
+            lambda: setattr(weight.grad, "data", weight.grad * 2),
+            lambda: (optimizer.gather_grads(), weight.grad[:2].zero_()),
+            lambda: ddp.zero_grad(set_to_none=False),
+        ]
+    ):
+        backward(ddp, step)
+        with pytest.raises(RuntimeError, match=r"would change \.grad.*step_in_backward=False"):
+            change()
+        optimizer.step()
+        ddp.zero_grad(set_to_none=False)
+    assert_same_training(optimizer, timm_run(steps=6))
+    backward(ddp)
+    if dist.get_rank() == 1:
+        weight.grad = weight.grad * 2
+    refused_step(ddp, optimizer, r"a \.grad.*changed between backward and step")
 
-    def on_one_rank(ddp):
-        if dist.get_rank() == 1:
-            ddp.module.gain.grad.mul_(2)
 
-    def clip(ddp):
-        torch.nn.utils.clip_grad_norm_(ddp.parameters(), 0.1)
-
-    for mode in MODES[1:]:
-        for view in False, True:
-            ddp, optimizer = sharded(mode, ddp=dict(gradient_as_bucket_view=view))
-            for change in clip, replace, on_one_rank:
-                backward(ddp)
-                change(ddp)
-                refused_step(
-                    ddp, optimizer, "after backward.*clip_grad_norm_.*shard_grads.*max_grad_norm"
-                )
-            with ddp.no_sync():
-                backward(ddp)
-            refused_step(ddp, optimizer, "did not pass through DDP's hook")
-            train(ddp, optimizer)
-            if mode == "hook":  # there a refused step leaves no trace
-                assert_same_training(optimizer, timm_run())
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", HOOKS)
+def test_a_last_backward_under_no_sync_is_refused(mode):
+    ddp, optimizer = sharded(mode)
+    for synced_first in False, True:
+        if synced_first and "in backward" not in mode:
+            backward(ddp)
+        with ddp.no_sync():
+            backward(ddp)
+        refused_step(ddp, optimizer, "did not pass through DDP's hook")
+    assert_same_training(train(ddp, optimizer), timm_run())
 
 
 @pytest.mark.ranks(2)

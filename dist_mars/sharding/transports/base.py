@@ -38,11 +38,15 @@ class Reduce(Protocol):
 class Gather(Protocol):
     buffered: bool  # whether it needs memory of the bucket's size while it is under way
 
-    def hops(self) -> Hops:
-        """Writes all ranks' shards into the model."""
+    def hops(self, row: Tensor, wholes: list[Tensor]) -> Hops:
+        """Writes all ranks' rows into `wholes`. An empty `row` says that ours is there already."""
+
+    def forget(self) -> None:
+        """Lets go of the last `wholes`."""
 
 
 class Route(NamedTuple):
     bucket: Bucket
     reduce: Reduce
-    gather: Gather
+    gather: Gather  # of the weights
+    gather_grads: Gather

@@ -32,4 +32,5 @@ def route_for(
         reduce = p2p.Reduce(bucket, group)
     else:
         reduce = packed.Reduce(bucket, group, dtype)
-    return Route(bucket, reduce, (p2p.Gather if direct else packed.Gather)(bucket, group))
+    gather = p2p.Gather if direct else packed.Gather
+    return Route(bucket, reduce, gather(bucket, group), gather(bucket, group))

@@ -47,12 +47,9 @@ class Reduce(NamedTuple):
         total = mean.copy_(rows[0]) if mean.dtype == wide else rows[0].to(wide)
         for row in rows[1:]:
             total.add_(row)
-        if len(rows) > 1:
-            total.div_(len(rows))
-        # From the others' mean to everyone's, in one pass.
         for part, shard, grad in zip(bucket.split(total), bucket.shards, grads):
-            part.lerp_(shard.part_of(grad).to(wide), 1 / bucket.ranks)
-        mean.copy_(total)
+            part.add_(shard.part_of(grad))
+        torch.div(total, bucket.ranks, out=mean)
 
     def forget(self) -> None:
         pass
@@ -64,16 +61,20 @@ class Gather:
     def __init__(self, bucket: Bucket, group: dist.ProcessGroup) -> None:
         self._bucket, self._group = bucket, group
 
-    def hops(self) -> Hops:
-        bucket, group = self._bucket, self._group
-        works, ours = [], [shard.weight for shard in bucket.shards]
+    def hops(self, row: Tensor, wholes: list[Tensor]) -> Hops:
+        bucket, group, works = self._bucket, self._group, []
+        own = [shard.part_of(whole) for shard, whole in zip(bucket.shards, wholes)]
+        ours = bucket.split(row) if len(row) else own
         for peer in _peers(group):
-            theirs = [shard.rows(shard.param.detach(), peer) for shard in bucket.shards]
+            theirs = [shard.rows(whole, peer) for shard, whole in zip(bucket.shards, wholes)]
             works += _swap(ours, theirs, bucket.rows, peer, group)
-        if not bucket.in_place:
-            torch._foreach_copy_([shard.model_rows for shard in bucket.shards], ours)
+        if len(row):
+            torch._foreach_copy_(own, ours)
         yield
         private.wait_for_messages(works, group)
+
+    def forget(self) -> None:
+        pass
 
 
 def _peers(group: dist.ProcessGroup) -> list[int]:

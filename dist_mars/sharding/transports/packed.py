@@ -6,7 +6,6 @@ Views are made once, so that packing and unpacking take a few operations whateve
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -34,6 +33,20 @@ class Staged:
         self._stages = [part.view(ranks, room) for part, room in zip(parts, rooms)]
         self._scratch.untyped_storage().resize_(0)
         self._padding = bucket.weights.new_zeros(ranks, bucket.rooms[-1])
+        self.forget()
+
+    def forget(self) -> None:
+        self._wholes: list[Tensor] = []
+        self._views: list[Tensor] = []
+        self._copies = Copies()
+
+    def _is_new(self, wholes: list[Tensor]) -> bool:
+        """The views of whole tensors are kept, for as long as the same ones come again."""
+        if self._wholes and all(map(operator.is_, wholes, self._wholes)):
+            return False
+        self.forget()
+        self._wholes = wholes
+        return True
 
     @contextmanager
     def _staging(self) -> Iterator[None]:
@@ -47,49 +60,47 @@ class Reduce(Staged):
     def __init__(self, bucket: Bucket, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
         super().__init__(bucket, group, [shard.in_one_piece for shard in bucket.shards])
         self._dtype = dtype
-        self.forget()
 
     def hops(self, grads: list[Tensor], mean: Tensor) -> Hops:
-        ranks, group, sent = self._bucket.ranks, self._group, self.pack(grads).to(self._dtype)
+        ranks, group, sent = self._bucket.ranks, self._group, self.pack(grads)
         if has_reduce_scatter(group, mean.device):
+            # ReduceOp.AVG would round 1 / ranks to bf16, and rule out NVSwitch's own reduction.
+            # Only fp16 must be divided first; a shard is quicker to divide than the bucket.
+            first = self._dtype == torch.float16
+            sent = (sent.div_(ranks) if first else sent).to(self._dtype)
             arrived = mean if mean.dtype == sent.dtype else sent.new_empty(len(mean))
-            # AVG divides first, so fp16 cannot overflow. FSDP2 found NCCL's wrong on a single rank.
-            op = dist.ReduceOp.AVG if ranks > 1 else dist.ReduceOp.SUM
-            work = private.reduce_scatter(as_real(arrived), as_real(sent), op, group)
+            work = private.reduce_scatter(as_real(arrived), as_real(sent), dist.ReduceOp.SUM, group)
+            yield
+            work.wait()
+            mean.copy_(arrived)
+            if not first:
+                mean.div_(ranks)
         else:
+            sent = sent.to(self._dtype)
             arrived = torch.empty_like(sent)
             work = dist.all_to_all_single(as_real(arrived), as_real(sent), None, None, group, True)
-        yield
-        work.wait()
-        if len(arrived) > len(mean):
+            yield
+            work.wait()
             wide = torch.promote_types(mean.dtype, torch.float32)
             torch.div(arrived.view(ranks, -1).sum(0, dtype=wide), ranks, out=mean)
-        elif arrived is not mean:
-            mean.copy_(arrived)
 
     def pack(self, grads: list[Tensor]) -> Tensor:
-        """A new buffer. The views of `grads` are kept, for as long as the same ones come again."""
         buffer = self._scratch.new_empty(self._bucket.ranks, self._bucket.width)
         with self._staging():
-            if not self._grads or not all(map(operator.is_, grads, self._grads)):
+            if self._is_new(grads):
                 self._view(grads)
             self._copies.run()
-            if self._chunks:
-                private.chunk_cat(self._chunks, buffer)
+            if self._views:
+                private.chunk_cat(self._views, buffer)
         return buffer.view(-1)
 
-    def forget(self) -> None:
-        self._grads: list[Tensor] = []
-        self._chunks: list[Tensor] = []
-        self._copies = Copies()
-
     def _view(self, grads: list[Tensor]) -> None:
-        self._grads, self._copies, chunks = grads, Copies(), []
+        chunks = []
         for shard, grad, stage in zip(self._bucket.shards, grads, self._stages):
             chunks.append(shard.as_rows(grad) if shard.in_one_piece else stage)
             for whole, staged in () if shard.in_one_piece else shard.pairs(grad, stage):
                 self._copies.add(staged, whole, shard)
-        self._chunks = [chunk for chunk in (*chunks, self._padding) if chunk.numel()]
+        self._views = [chunk for chunk in (*chunks, self._padding) if chunk.numel()]
 
 
 class Gather(Staged):
@@ -98,32 +109,29 @@ class Gather(Staged):
     def __init__(self, bucket: Bucket, group: dist.ProcessGroup) -> None:
         super().__init__(bucket, group, [shard.even for shard in bucket.shards])
 
-    def hops(self) -> Hops:
-        ours = self._bucket.weights
-        buffer = ours.new_empty(self._bucket.ranks * len(ours))
-        work = private.all_gather(as_real(buffer), as_real(ours), self._group)
+    def hops(self, row: Tensor, wholes: list[Tensor]) -> Hops:
+        buffer = row.new_empty(self._bucket.ranks * len(row))
+        work = private.all_gather(as_real(buffer), as_real(row), self._group)
         yield
         work.wait()
-        self.unpack(buffer)
+        self.unpack(buffer, wholes)
 
-    def unpack(self, buffer: Tensor) -> None:
+    def unpack(self, buffer: Tensor, wholes: list[Tensor]) -> None:
         with self._staging():
-            outs, copies = self._views
+            if self._is_new(wholes):
+                self._view(wholes)
             rows = buffer.view(self._bucket.ranks, self._bucket.width)
-            torch.split_with_sizes_copy(rows, self._bucket.rooms, dim=1, out=outs)
-            copies.run()
+            torch.split_with_sizes_copy(rows, self._bucket.rooms, dim=1, out=self._views)
+            self._copies.run()
 
-    @cached_property
-    def _views(self) -> tuple[list[Tensor], Copies]:
-        outs, copies = [], Copies()
-        for shard, stage in zip(self._bucket.shards, self._stages):
-            weight = shard.param.detach()
-            outs.append(
-                shard.as_rows(weight).view(shard.ranks, shard.room) if shard.even else stage
+    def _view(self, wholes: list[Tensor]) -> None:
+        for shard, whole, stage in zip(self._bucket.shards, wholes, self._stages):
+            self._views.append(
+                shard.as_rows(whole).view(shard.ranks, shard.room) if shard.even else stage
             )
-            if shard.dim is None:  # every rank has stepped it; rank 0's counts
-                copies.add(weight, stage[0, 0], shard)
+            if shard.dim is None:  # every rank has all of it; rank 0's counts
+                self._copies.add(whole, stage[0, 0], shard)
             elif not shard.even:
-                for pair in shard.pairs(weight, stage):
-                    copies.add(*pair, shard)
-        return [*outs, self._padding], copies
+                for pair in shard.pairs(whole, stage):
+                    self._copies.add(*pair, shard)
+        self._views.append(self._padding)

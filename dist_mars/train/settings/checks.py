@@ -59,9 +59,7 @@ def choose_strategy(cfg: Config) -> str:
     if not isinstance(cfg.optimizer, MarsConfig):
         return "ddp"
     needs_whole_backward = cfg.optimizer.max_grad_norm is not None or cfg.optimizer.exact
-    return (
-        "sharded_reduce" if needs_whole_backward or cfg.strategy.shard_grads else "sharded_backward"
-    )
+    return "sharded_reduce" if needs_whole_backward else "sharded_backward"
 
 
 def check_config(cfg: Config) -> None:
@@ -148,10 +146,6 @@ def _check_strategy(cfg: Config) -> None:
     if cfg.strategy.reduce_dtype is not None and name in ("sharded", "ddp", "zero"):
         instead = "sharded_backward, sharded_reduce or fsdp2"
         raise refuse("strategy.reduce_dtype", "DDP itself reduces the gradients", instead)
-    if cfg.strategy.shard_grads and name != "sharded_reduce":
-        raise refuse(
-            "strategy.shard_grads", "it needs the hook, and a step after it", "sharded_reduce"
-        )
     if cfg.strategy.overlap_gather and name not in ("sharded_backward", "sharded_reduce"):
         instead = "sharded_backward or sharded_reduce"
         raise refuse("strategy.overlap_gather", "it needs ShardedMars's hook", instead)

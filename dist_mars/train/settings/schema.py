@@ -97,7 +97,7 @@ class MarsConfig(OptimizerConfig):
 class StrategyConfig:
     name: str
     reduce_dtype: str | None
-    shard_grads: bool = False
+    shard_grads: bool = True
     overlap_gather: bool = False
     replicas: int = 1
     cpu_offload: bool = False
