@@ -80,7 +80,7 @@ class MeanGrad(Tensor):
         held = _for_all_ranks([self])[0].held
         return (held.part if held.shard is None else whole(held.shard.wrap(held.part))).clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"MeanGrad(shape={tuple(self.shape)}, this rank's part={self.held.part!r})"
 
     def __deepcopy__(self, memo: dict) -> Tensor:
