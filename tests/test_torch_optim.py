@@ -247,6 +247,42 @@ def test_tensors_without_memory_of_their_own():
         train(Mars([p, p.detach()]))
 
 
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda m: (m, m[2:]),
+        lambda m: (m[3:], m[:4]),
+        lambda m: (m[:, :2], m[:, 2:], m[5, 3]),
+        lambda m: (m[:, ::2], m[1, 1], m.t()[2]),
+        lambda m: (m[0, :3], m.view(torch.bfloat16)[0, 5:]),
+    ],
+)
+def test_parameters_that_overlap_are_refused(cut):
+    memory = torch.ones(6, 4)
+    params = list(map(torch.nn.Parameter, cut(memory)))
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with pytest.raises(ValueError, match="share their memory"):
+        Mars(params).step()
+    assert memory.eq(1).all()
+
+
+def test_views_that_only_touch_or_interleave_are_trained():
+    m = torch.randn(6, 4)
+    views = m[0], m[1], m[2:, :2], m[2:, 2], m[2::2, 3], m[3::2, 3]
+    ours, theirs = ([torch.nn.Parameter(f(v)) for v in views] for f in (torch.detach, torch.clone))
+    optimizers = (
+        Mars(ours, gamma=0, clip_threshold=None),
+        torch.optim.Adam(theirs, 3e-3, (0.9, 0.99)),
+    )
+    for _ in range(3):
+        for p, q in zip(ours, theirs):
+            p.grad = q.grad = torch.randn(p.shape)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_state_made_in_inference_mode_can_be_trained():
     ours = Mars(weights(), torch.tensor(3e-3), foreach=True)
     rate = ours.param_groups[0]["lr"]

@@ -17,6 +17,7 @@ from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.kernels.base import Operands
 from dist_mars.kernels.dispatch import Dispatch
+from dist_mars.kernels.strides import overlap
 
 State = MutableMapping[Tensor, dict[str, Any]]
 
@@ -119,12 +120,11 @@ def _form(weight: Tensor) -> tuple:
 
 def _refuse_shared_memory(shards: Sequence[Shard]) -> None:
     """Threads and ranks would overwrite each other's updates."""
-    starts = [private.local(shard.param).data_ptr() for shard in shards if shard.param.numel()]
-    starts = [start for start in starts if start]
-    if len(set(starts)) < len(starts):
+    weights = [private.local(shard.param) for shard in shards]
+    if overlap([weight for weight in weights if weight.numel() and weight.data_ptr()]):
         raise ValueError(
             "two parameters share their memory. To tie weights, assign the parameter itself "
-            "(b.weight = a.weight), not its .data."
+            "(b.weight = a.weight), not its .data; to tie a part, slice it in forward."
         )
 
 

@@ -1,5 +1,9 @@
 """How a tensor lies in memory."""
 
+import math
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 
@@ -25,3 +29,35 @@ def merged_dims(tensor: Tensor) -> list[tuple[int, int]]:
         elif size > 1:
             dims.append((size, stride))
     return dims
+
+
+def overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether any byte belongs to two of them. None may be empty."""
+    runs: list[list[Tensor]] = []  # of tensors that each start before an earlier one has ended
+    end = (-1, 0)
+    for tensor in sorted(tensors, key=lambda t: (t.get_device(), t.data_ptr())):
+        if (tensor.get_device(), tensor.data_ptr()) >= end:
+            runs.append([])
+        runs[-1].append(tensor)
+        end = max(end, (tensor.get_device(), _end(tensor)))
+    return any(_collide(run) for run in runs if len(run) > 1)
+
+
+def _end(tensor: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _collide(run: Sequence[Tensor]) -> bool:
+    """They may only interleave, as blocks of a matrix's columns do. So each marks what it takes."""
+    base = run[0].data_ptr()
+    unit = math.gcd(*(n for t in run for n in (t.element_size(), t.data_ptr() - base)))
+    taken = torch.zeros((max(map(_end, run)) - base) // unit, dtype=torch.bool, device="cpu")
+    for tensor in run:
+        width, start = tensor.element_size() // unit, (tensor.data_ptr() - base) // unit
+        strides = [stride * width for stride in tensor.stride()]
+        own = taken.as_strided((*tensor.shape, width), (*strides, 1), start)
+        if own.any():
+            return True
+        own.fill_(True)
+    return False
