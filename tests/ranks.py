@@ -81,15 +81,17 @@ def _main(rank, ranks, folder, backend, group_timeout, environment, function, ar
         if backend is None:  # the function starts what it needs
             function(rank, folder, *args)
         else:
+            gpu = None
             if "nccl" in backend:
-                torch.cuda.set_device(rank % torch.cuda.device_count())
+                gpu = torch.device("cuda", rank % torch.cuda.device_count())
+                torch.cuda.set_device(gpu)
                 if ranks > torch.cuda.device_count():
                     # NCCL lets ranks share a card if they seem to be hosts, linked by sockets.
                     os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_NET="Socket")
             store = dist.FileStore(f"{folder}/store", ranks)
             limit = timedelta(seconds=group_timeout)
             dist.init_process_group(
-                backend, store=store, rank=rank, world_size=ranks, timeout=limit
+                backend, store=store, rank=rank, world_size=ranks, timeout=limit, device_id=gpu
             )
             function(*args)
             if dist.is_initialized():

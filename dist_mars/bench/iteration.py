@@ -181,6 +181,7 @@ def on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) ->
         timedelta(minutes=5),
         args.ranks,
         rank,
+        device_id=torch.device("cuda", rank) if args.device == "cuda" else None,
     )
     rows = work(args)
     if rank == 0:

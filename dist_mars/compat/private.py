@@ -243,6 +243,14 @@ def ddp_buckets_are_final(ddp: DistributedDataParallel) -> bool:
     return ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph)
 
 
+def ddp_bucket_bytes(ddp: DistributedDataParallel) -> int | None:
+    """The bucket_cap_mb that `ddp` was given, in bytes. 2.14 marks the older names for removal."""
+    if config := getattr(ddp, "_bucket_config", None):
+        default = config.first_bucket_bytes_cap < config.bucket_bytes_cap
+        return None if default else config.bucket_bytes_cap
+    return None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap
+
+
 def ddp_frees_buckets(ddp: DistributedDataParallel) -> bool:
     """Whether it makes them anew in each backward, which torch can from 2.15."""
     return getattr(ddp, "lazy_bucket_allocation", False)

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
-from dist_mars.compat import introspection
+from dist_mars.compat import introspection, private
 from dist_mars.engine.cache import Cache
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
@@ -155,7 +155,7 @@ class ShardedMars(Mars, Joinable):
             names = {param: name for name, param in ddp.module.named_parameters()}
             lines = [f"{key}={value}" for key, value in vars(mode).items()]
             lines += [f"{names.get(p)} as parameter {i}" for i, p in enumerate(params)]
-            return [*lines, f"{ddp.bucket_bytes_cap=}"]
+            return [*lines, f"buckets of {private.ddp_bucket_bytes(ddp) or 'default'} bytes"]
 
         checks.check_ranks(ddp, roster.process_group, same=True)
         together(roster.process_groups(), check, list, "the arguments of register_ddp", params)

@@ -101,7 +101,10 @@ def join_world(cfg: Config) -> World:
         cause = str(error).partition("\n")[0]
         raise ConnectionError(f"the {size} ranks did not meet at {master}: {cause}") from None
     store = dist.PrefixStore("groups", store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    gpu = device if backend == "nccl" else None  # from torch 2.15, NCCL ignores set_device
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=gpu
+    )
     background: Any = dist.new_group(backend="gloo", timeout=timeout)
     return World(rank, size, device, background)
 
