@@ -2,7 +2,6 @@
 
 import operator
 import threading
-import warnings
 import weakref
 from typing import Any, Optional
 
@@ -80,7 +79,6 @@ class _FunctionalMars:
             self._part_of_model = introspection.given_part_of_model()
             if self._part_of_model:
                 refuse_for_part_of_model(options._asdict())
-                _warn_of_lost_layout(params)
         if len(params) == 0 and not _allow_empty_param_list:
             raise ValueError("optimizer got an empty parameter list")
         self.options = options
@@ -197,20 +195,13 @@ def _plain_shard(param: Tensor) -> Shard:
 
 def _as_torch_meant(grad: Tensor | None, param: Tensor) -> Tensor | None:
     """torch's DDP hooks pass a channels_last gradient's memory as if it were contiguous."""
-    if grad is None or param.is_contiguous() or grad.is_sparse or not grad.is_contiguous():
+    if grad is None or grad.is_sparse or not grad.is_contiguous():
         return grad
-    if is_dense(param) and introspection.in_torch_ddp_hook():
-        return grad.as_strided(param.shape, param.stride())
+    if not param.is_contiguous():
+        strides = param.stride() if is_dense(param) else None
+    else:  # ZeRO makes the weights contiguous before it builds us, but not DDP's buckets
+        strides = introspection.STRIDES_IN_DDP.get(param)
+        strides = strides if strides and introspection.in_zero() else None
+    if strides and introspection.in_torch_ddp_hook():
+        return grad.as_strided(param.shape, strides)
     return grad
-
-
-def _warn_of_lost_layout(params: list[Tensor]) -> None:
-    """ZeRO makes the weights contiguous before it builds us, but not DDP's buckets."""
-    kernels = [p for p in params if p.dim() >= 4 and 1 < p.size(1) < p[0].numel()]
-    if kernels and introspection.in_torch_ddp_hook():
-        warnings.warn(
-            "if this model is channels_last, ZeroRedundancyOptimizer(overlap_with_ddp=True) "
-            "scrambles its convolutions' gradients, for any optimizer and beyond repair. Keep "
-            "the weights contiguous, or use ShardedMars.register_ddp.",
-            stacklevel=2,
-        )

@@ -1,7 +1,6 @@
 """Mars inside the wrappers of torch.distributed.optim, against timm in one process."""
 
 import copy
-import warnings
 
 import pytest
 import ranks
@@ -116,7 +115,8 @@ def finished_allreduce(group, bucket):
 @pytest.mark.parametrize("hook", ["hook_with_zero_step", "hook_with_zero_step_interleaved"])
 def test_zero_overlapped_with_ddp(hook, shard_buckets):
     make_hook = getattr(ddp_zero_hook, hook)
-    ddp, alone = DistributedDataParallel(Net(channels_last=False), bucket_cap_mb=2e-4), Net()
+    view = dict(gradient_as_bucket_view=shard_buckets)
+    ddp, alone = DistributedDataParallel(Net(), bucket_cap_mb=2e-4, **view), Net()
     trainable = [[p for p in m.parameters() if p.requires_grad] for m in (ddp, alone)]
     zero = ZeroRedundancyOptimizer(trainable[0], Mars, overlap_with_ddp=True, **OPTIONS)
     ddp.register_comm_hook(None, make_hook(finished_allreduce, ddp, zero, shard_buckets))
@@ -124,11 +124,7 @@ def test_zero_overlapped_with_ddp(hook, shard_buckets):
     schedulers = decay(zero), decay(theirs)
     for step in range(9):
         ddp.zero_grad()
-        with warnings.catch_warnings(record=True) as caught:
-            loss_of(ddp, *batch(step), step).backward()
-        if step == 2:
-            owns_conv = any(p.dim() == 4 for p in params_of(zero.optim))
-            assert owns_conv == any("channels_last" in str(w.message) for w in caught)
+        loss_of(ddp, *batch(step), step).backward()
         if step >= 2:  # torch spends two iterations on finding the buckets
             train(alone, theirs, 1, step, whole=True)
         for scheduler in schedulers:

@@ -11,6 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+# By parameter, its strides when DDP last wrapped it, if they were dense but not contiguous.
+STRIDES_IN_DDP = WeakIdKeyDictionary()
 
 
 def _caller(module: str) -> FrameType | None:
@@ -31,7 +35,7 @@ def given_part_of_model() -> bool:
 
 
 def in_zero() -> bool:
-    """Whether that wrapper is ZeroRedundancyOptimizer.
+    """Whether ZeroRedundancyOptimizer is calling.
 
     If it is not found, ShardedMars refuses later, when it compares the ranks' tensors.
     """

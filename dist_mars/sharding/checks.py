@@ -1,6 +1,5 @@
 """What ShardedMars cannot do right, and how it notices."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -67,25 +66,6 @@ def check_ranks(ddp: DistributedDataParallel, group: dist.ProcessGroup, same: bo
         )
 
 
-def check_without_hook(
-    ddp: DistributedDataParallel, params: Sequence[Tensor], group: dist.ProcessGroup
-) -> bool:
-    """Returns whether `ddp` has any of `params`."""
-    ours = set(params)
-    if ours.isdisjoint(ddp.parameters()):
-        return False
-    check_ranks(ddp, group, same=False)
-    outside = ours.difference(*map(private.ddp_parameters, ddp_modules.live()))
-    # Only a warning, because the user may average them by hand.
-    if shapes := sorted(tuple(param.shape) for param in outside if param.requires_grad):
-        warnings.warn(
-            f"DDP does not average the gradients of the parameters of shapes {shapes}. ShardedMars "
-            "needs the same gradient on every rank: put them in the DDP module, or average them.",
-            stacklevel=2,
-        )
-    return True
-
-
 def check_for_hook(ddp: DistributedDataParallel, params: Sequence[Tensor]) -> None:
     if private.ddp_bypasses_hook(ddp):
         raise ValueError(
@@ -97,7 +77,7 @@ def check_for_hook(ddp: DistributedDataParallel, params: Sequence[Tensor]) -> No
             "register_ddp cannot hook into dynamo's python_reducer, which has no buckets. Leave "
             "torch._dynamo.config.optimize_ddp at its default, or do not call register_ddp."
         )
-    theirs, ours = set(private.ddp_parameters(ddp)), set(params)
+    theirs, ours = set(ddp_modules.averaged_by(ddp)), set(params)
     for name, param in ddp.module.named_parameters():
         if param in theirs and param not in ours:
             raise ValueError(
@@ -108,7 +88,7 @@ def check_for_hook(ddp: DistributedDataParallel, params: Sequence[Tensor]) -> No
         if param.requires_grad and param not in theirs:
             raise ValueError(
                 f"a trainable parameter of shape {tuple(param.shape)} is not in this DDP module, "
-                "so its gradient would never reach the hook."
+                "or was frozen when that was built, so its gradient would never reach the hook."
             )
 
 

@@ -1,24 +1,82 @@
 """Checks that the ranks hold copies of the same tensors. Equal shapes do not prove it."""
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.algorithm.state import as_real
 from dist_mars.compat import private
-from dist_mars.mesh.agreement import gather_objects
+from dist_mars.kernels.upload import capturing
 from dist_mars.sharding import checks, ddp_modules
 
 SAMPLES = 256
+DIFFERENT = (
+    "the ranks hold different {} for the parameter of shape {}, and ShardedMars would splice them "
+    "together. {}For pipeline stages or experts, give it the process_group of their copies, or "
+    "use Mars."
+)
+ADVICE = {
+    "weights": "It needs replicas, as under DDP. ",
+    "gradients": (
+        "DDP has not averaged them if the layer is outside it or was unfrozen after it was built, "
+        "if the last backward ran under no_sync, or if forward went round it. Let DDP average "
+        "them, or do so yourself before step(). "
+    ),
+}
+
+
+class Watch:
+    """Whether a DDP averaged the last backward that added to its parameters' gradients.
+
+    It averages only the first after a forward pass outside no_sync.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        params = ddp_modules.averaged_by(ddp)
+        self.params, self.averaged = set(map(id, params)), False
+        self._added: set[int] | None = None  # since such a forward
+        if "post_localSGD" in (private.ddp_comm_hook(ddp) or ""):  # it stops averaging midway
+            return
+        ddp.register_forward_hook(_after_forward)  # a function, so that the DDP can be pickled
+        for i, param in enumerate(params):
+            with torch.inference_mode(False):
+                node = torch.autograd.graph.get_gradient_edge(param).node
+            hook = node.register_prehook(functools.partial(self._before_adding, i))
+            weakref.finalize(ddp, hook.remove)
+
+    def after_forward(self, synced: bool) -> None:
+        self._added = set() if synced else None
+
+    def _before_adding(self, i: int, grads: Any) -> None:
+        if self._added is None or i in self._added:
+            self.averaged, self._added = False, None
+        else:
+            self.averaged = True
+            self._added.add(i)
+
+
+_WATCHES: weakref.WeakKeyDictionary[nn.Module, Watch] = weakref.WeakKeyDictionary()
+
+
+@private.not_compiled
+def _after_forward(ddp: Any, *_: Any) -> None:
+    if torch.is_grad_enabled() and ddp in _WATCHES:
+        _WATCHES[ddp].after_forward(ddp.require_backward_grad_sync)
 
 
 class Replicas:
-    """Without the hook, what each step makes sure of."""
+    """Without the hook, what each step makes sure of.
+
+    Gradients that DDP has not averaged may have been averaged by hand, so their values decide.
+    """
 
     def __init__(self) -> None:
         self._compared: set[int] = set()  # the parameters that the ranks are known to share
@@ -26,56 +84,69 @@ class Replicas:
         self._is_ours = weakref.WeakKeyDictionary()
 
     def check(self, params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-        for ddp in ddp_modules.live():
-            if ddp not in self._is_ours:
-                self._is_ours[ddp] = checks.check_without_hook(ddp, params, group)
-            if self._is_ours[ddp]:
-                checks.refuse_uneven_inputs(ddp)
-        if not self._compared.issuperset(map(id, params)):
-            _refuse_different(params, [ddp for ddp, ours in self._is_ours.items() if ours], group)
+        ddps = [ddp for ddp in ddp_modules.live() if self._has_any(ddp, params, group)]
+        for ddp in ddps:
+            checks.refuse_uneven_inputs(ddp)
+        if group.size() == 1 or params[0].is_meta or capturing(params[0].device):
+            return
+        for ddp in ddps:
+            if ddp not in _WATCHES:
+                _WATCHES[ddp] = Watch(ddp)
+        if self._compared.issuperset(map(id, params)):
+            # A DDP that is garbage may be gone on one rank only, but it has averaged nothing.
+            averaged = [_WATCHES[ddp].params for ddp in ddps if _WATCHES[ddp].averaged]
+            doubted = set(map(id, params)).difference(*averaged)
+            _refuse_different([], [p for p in params if id(p) in doubted], group)
+        else:
+            _refuse_different(params, params, group)
             self._compared = set(map(id, params))
 
+    def _has_any(
+        self, ddp: DistributedDataParallel, params: Sequence[Tensor], group: dist.ProcessGroup
+    ) -> bool:
+        if ddp not in self._is_ours:
+            if ours := not set(params).isdisjoint(ddp.parameters()):
+                checks.check_ranks(ddp, group, same=False)
+            self._is_ours[ddp] = ours
+        return self._is_ours[ddp]
 
+
+@torch.no_grad()
 def _refuse_different(
-    params: Sequence[Tensor], ddps: Sequence[DistributedDataParallel], group: dist.ProcessGroup
+    weights: Sequence[Tensor], gradients: Sequence[Tensor], group: dist.ProcessGroup
 ) -> None:
-    """DDP keeps its own parameters alike, so for those the name is enough.
-
-    Without any DDP the gradients count too: stages that were seeded alike have equal weights.
-    """
-    if group.size() == 1:
+    """Compares the weights of some parameters and the gradients of others, in one collective."""
+    if not (params := [*weights, *gradients]):
         return
-    averaged = {id(param) for ddp in ddps for param in private.ddp_parameters(ddp)}
-    named = (pair for ddp in ddps for pair in ddp.module.named_parameters())
-    names = {id(param): name for name, param in named if id(param) in averaged}
-    ours = [names.get(id(param)) or _digest(param) for param in params]
-    ours += [] if ddps else [_digest(param.grad) for param in params]
-    (first, expected), *others = gather_objects(ours, [group], params).items()
-    for rank, found in others:
-        for position, pair in enumerate(zip(expected, found)):
-            if not _alike(*pair):
-                what, i = divmod(position, len(params))
-                raise ValueError(
-                    f"ranks {first} and {rank} hold different {('weights', 'gradients')[what]} for "
-                    f"the parameter of shape {tuple(params[i].shape)}, and ShardedMars would "
-                    "splice them together. It needs replicas, as under DDP. For pipeline stages "
-                    "or experts, give it the process_group of their copies, or use Mars."
-                )
-
-
-def _digest(tensor: Tensor | None) -> list[float]:
-    """Two sums of a few elements. Neither can cancel, so a relative tolerance means something."""
-    if tensor is None or tensor.layout is not torch.strided or tensor.is_meta:
-        return [0.0, 0.0]
-    flat = as_real(tensor.detach().resolve_conj()).flatten()
-    sample = flat[:: len(flat) // SAMPLES | 1].cpu().double().nan_to_num(0, 0, 0)
-    sample = sample * torch.linspace(1, 2, len(sample), device="cpu")
-    return [sample.relu().sum().item(), (-sample).relu().sum().item()]
-
-
-def _alike(ours: str | list[float], theirs: str | list[float]) -> bool:
-    if isinstance(ours, str) or isinstance(theirs, str):
-        # A DDP that is garbage may be gone on one rank only, which proves nothing.
-        return ours == theirs or type(ours) is not type(theirs)
+    tensors = [*weights, *(param.grad for param in gradients)]
+    ours = torch.stack([_digest(tensor, params[0].device) for tensor in tensors])
+    # What is not finite is no evidence, and is left to the scaler or to skip_nonfinite.
+    bounds = torch.stack([ours, -ours]).masked_fill_(~ours.isfinite().all(1, True), -math.inf)
+    dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+    most, minus_least = bounds.cpu()
     # Copies may drift in the last bits, where the ranks' hardware differs.
-    return all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(ours, theirs))
+    if odd := (most + minus_least > 1e-3 * most).any(1).nonzero().flatten().tolist():
+        what = "weights" if odd[0] < len(weights) else "gradients"
+        raise ValueError(DIFFERENT.format(what, tuple(params[odd[0]].shape), ADVICE[what]))
+
+
+def _digest(tensor: Tensor | None, device: torch.device) -> Tensor:
+    """Three sums. None can cancel, so a relative tolerance means something.
+
+    A sample shows the signs. The norms of all rows show what it misses, as in an embedding.
+    """
+    if tensor is None or not tensor.numel():
+        return torch.zeros(3, dtype=torch.float64, device=device)
+    if tensor.layout is not torch.strided or isinstance(tensor, DTensor):
+        return torch.full([3], math.nan, dtype=torch.float64, device=device)
+    rows = as_real(tensor.detach().resolve_conj()).reshape(len(tensor) if tensor.dim() else 1, -1)
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    sample = rows.flatten()[:: rows.numel() // SAMPLES | 1]
+    terms = sample.relu(), (-sample).relu(), torch.linalg.vector_norm(rows, dim=1, dtype=wide)
+    return torch.stack(list(map(_weighted_sum, terms))).to(device)
+
+
+def _weighted_sum(terms: Tensor) -> Tensor:
+    """Steps of the golden ratio give neighbours unlike weights, so that the order counts."""
+    positions = torch.arange(len(terms), dtype=torch.float64, device=terms.device)
+    return (terms * (positions * 0.6180339887).frac().add(1)).sum()

@@ -222,7 +222,7 @@ def test_experts_that_ddp_ignores():
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["1.weight"])
     ddp, optimizer = sharded("no hook", model)
     ddp(torch.ones(2)).sum().backward()
-    with pytest.raises(ValueError, match="different weights"), pytest.warns(UserWarning):
+    with pytest.raises(ValueError, match="different weights"):
         optimizer.step()
 
 

@@ -123,8 +123,8 @@ def test_wrong_registration():
         optimizer.register_ddp(ddp)
 
     ddp = DistributedDataParallel(Net())
-    with pytest.warns(UserWarning, match=r"does not average .* \[\(2,\)\]"):
-        train(ddp, ShardedMars([*ddp.parameters(), torch.ones(2, requires_grad=True)]), 1)
+    with pytest.raises(ValueError, match="frozen when that was built"):
+        ShardedMars(ddp.requires_grad_().parameters()).register_ddp(ddp)
 
     alone, _ = dist.new_subgroups(1)
     ddp = DistributedDataParallel(Net(), process_group=alone)
