@@ -61,6 +61,24 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
+def before_collectives(callback: Callable[[], None]) -> AbstractContextManager:
+    """In here, `callback` runs before each operation of torch.distributed in this thread."""
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "c10d" in func.namespace and "wait" not in func.__name__:
+                callback()
+            return func(*args, **kwargs or {})
+
+    return Mode()
+
+
 def own_parameters(module: torch.nn.Module) -> list[Any]:
     """As parameters(recurse=False), in a tenth of the time."""
     return list(module._parameters.values())

@@ -11,12 +11,16 @@ from dist_mars.integrations import common
 from dist_mars.sharding.optimizer import ShardedMars
 
 
-def enable_sharded_mars(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> None:
+def enable_sharded_mars(
+    accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, **flags: Any
+) -> None:
     """Switches on the hook, and makes `accelerator.save_state` write the whole state.
 
     Call it, and `save_state`, on every rank. `model` and `optimizer` are what
-    `accelerator.prepare` returned. With another optimizer it does nothing.
+    `accelerator.prepare` returned. `flags` are those of ShardedMars.register_ddp. With another
+    optimizer it does nothing.
     """
+    common.checked(flags)
     sharded = unwrapped(optimizer)
     if not isinstance(sharded, ShardedMars):
         return
@@ -25,13 +29,21 @@ def enable_sharded_mars(accelerator: Accelerator, model: nn.Module, optimizer: O
             "the model is not under DDP. Pass the one that accelerator.prepare returned; "
             "for FSDP2, use Mars."
         )
-    common.start_hook(sharded, model)
+    common.start_hook(sharded, model, **flags)
 
     def consolidate(*_: Any) -> None:
         each_node = accelerator.project_configuration.save_on_each_node
         common.consolidate(sharded, writes=each_node and accelerator.is_local_main_process)
 
     accelerator.register_save_state_pre_hook(consolidate)
+    end_training = accelerator.end_training
+
+    def land_and_end() -> None:  # it destroys the process group
+        sharded.wait_for_weights()
+        end_training()
+
+    if flags.get("overlap_gather"):
+        accelerator.end_training = land_and_end
 
 
 def unwrapped(optimizer: Optimizer | None) -> Optimizer | None:

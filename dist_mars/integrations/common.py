@@ -1,14 +1,28 @@
 """What every framework needs: the hook switched on and off, and whole state where it is written."""
 
+import inspect
 import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.compat import private
+from dist_mars.mesh.agreement import gather_objects
 from dist_mars.sharding.hook import hook_of
 from dist_mars.sharding.optimizer import ShardedMars
+
+# The classes whose hooks do nothing.
+BASES = ("Callback", "ModelHooks", "TrainerCallback")
+
+
+def checked(flags: dict[str, Any]) -> dict[str, Any]:
+    """Raises TypeError for one that register_ddp lacks, also where that will never be called."""
+    inspect.signature(ShardedMars.register_ddp).bind(None, None, **flags)
+    return flags
 
 
 def ddp_in(model: nn.Module) -> DistributedDataParallel | None:
@@ -16,36 +30,91 @@ def ddp_in(model: nn.Module) -> DistributedDataParallel | None:
     return next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
 
 
-def start_hook(optimizer: ShardedMars, model: nn.Module) -> None:
-    """Registers the hook on `model`'s DDP, or warns and leaves the averaging to DDP."""
+def start_hook(
+    optimizer: ShardedMars, model: nn.Module, **flags: Any
+) -> DistributedDataParallel | None:
+    """Registers the hook on `model`'s DDP, and returns that.
+
+    Where it cannot, `flags` make that an error. Without any it warns, and DDP does the averaging.
+    """
     ddp = ddp_in(model)
-    if ddp is None or ddp.process_group.size() == 1:
-        return
+    if not dist.is_initialized() or (ddp.process_group if ddp else dist.group.WORLD).size() == 1:  # type: ignore[union-attr]
+        return None
+    if ddp is None:
+        if flags:
+            raise ValueError(f"{', '.join(flags)} needs a model under DDP")
+        return None
     ours, name = hook_of(ddp), private.ddp_comm_hook(ddp)
-    if ours is None and name is not None:
-        if "post_localSGD" in name:
-            raise ValueError(
-                "under post-local SGD the ranks' gradients differ, so they cannot share the "
-                "optimizer's state. Use Mars."
-            )
-        _go_without(f"DDP already has the comm hook {name}.")
-    elif ours is None or not ours.serves(optimizer):
-        try:
-            optimizer.register_ddp(ddp, shard_grads=True, overlap_gather=True)
-        except ValueError as error:
-            _go_without(str(error))
+    if ours is None and name is not None and "post_localSGD" in name:
+        raise ValueError(
+            "under post-local SGD the ranks' gradients differ, so they cannot share the "
+            "optimizer's state. Use Mars."
+        )
+    try:
+        if ours is None and name is not None:
+            raise ValueError(f"DDP already has the comm hook {name}.")
+        if flags or ours is None or not ours.serves(optimizer):
+            optimizer.unregister_ddp()
+            optimizer.register_ddp(ddp, **flags)
+    except ValueError as error:
+        if flags:
+            raise ValueError(f"cannot register the hook with {flags}: {error}") from error
+        warnings.warn(
+            "ShardedMars goes on without its hook, which takes more traffic and needs DDP to give "
+            f"every rank the same gradients. The reason: {error}",
+            stacklevel=2,
+        )
+        return None
+    return ddp
 
 
-def _go_without(reason: str) -> None:
-    warnings.warn(
-        "ShardedMars goes on without its hook, which takes more traffic and needs DDP to give "
-        f"every rank the same gradients. The reason: {reason}",
-        stacklevel=3,
+def overridden(
+    names: Sequence[str], owners: Iterable[Any], ddp: DistributedDataParallel
+) -> set[str]:
+    """The hooks that one of `owners` defines on any rank: a logger is often on rank 0 alone."""
+    ours = {
+        name
+        for owner in owners
+        for name in names
+        if getattr(getattr(owner, name), "__qualname__", "") not in [f"{b}.{name}" for b in BASES]
+    }
+    return set().union(*gather_objects(ours, [ddp.process_group], list(ddp.parameters())).values())
+
+
+def reading(ddp: DistributedDataParallel, undo: ExitStack) -> Callable[[], AbstractContextManager]:
+    """Makes contexts in which any rank may read any gradient. Call it on every rank."""
+    hook, ranks = hook_of(ddp), dist.get_process_group_ranks(ddp.process_group)
+    # The hosts vote among themselves, so that no GPU is awaited.
+    hosts: Any = dist.new_group(
+        ranks, backend="gloo", use_local_synchronization=len(ranks) < dist.get_world_size()
+    )
+    undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group(hosts))
+    return lambda: (
+        hook.reducer.grads.gathering_on_demand(hosts) if hook and hook.reducer else nullcontext()
     )
 
 
+def wrap(owner: Any, name: str, around: Callable[[], Any], undo: ExitStack) -> None:
+    """Until `undo` closes, this method of `owner` runs in a context that `around` makes."""
+    method = getattr(owner, name)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with around():
+            return method(*args, **kwargs)
+
+    replace(owner, name, wrapped, undo)
+
+
+def replace(owner: Any, name: str, method: Callable[..., Any], undo: ExitStack) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, getattr(owner, name))
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, method)
+
+
 def finish(optimizer: ShardedMars) -> None:
-    """Leaves a plain model, which can be moved, exported or wrapped in another DDP."""
+    """Leaves a plain model with nothing in flight, which can be moved, exported or wrapped anew."""
     optimizer.zero_grad()
     optimizer.unregister_ddp()
 

@@ -1,9 +1,11 @@
 """ShardedMars under the Hugging Face Trainer."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from dist_mars.compat import introspection
@@ -11,14 +13,21 @@ from dist_mars.integrations import common
 from dist_mars.integrations.accelerate import unwrapped
 from dist_mars.sharding.optimizer import ShardedMars
 
+GRADIENT_EVENTS = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
+
 
 class ShardedMarsCallback(TrainerCallback):
     """Switches on the hook, and makes every checkpoint hold the whole state.
 
-    With another optimizer it does nothing.
+    `flags` are those of ShardedMars.register_ddp. In GRADIENT_EVENTS, other callbacks may read
+    gradients in any way. With another optimizer it does nothing.
     """
 
+    def __init__(self, **flags: Any) -> None:
+        self._flags, self._undo = common.checked(flags), ExitStack()
+
     def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        self._undo.close()  # a run that raised had no end
         optimizer = unwrapped(kwargs["optimizer"])
         if not isinstance(optimizer, ShardedMars):
             return
@@ -27,8 +36,17 @@ class ShardedMarsCallback(TrainerCallback):
                 "enable_jit_checkpoint lets each rank save at a moment of its own, but the ranks "
                 "must gather ShardedMars's state together. Turn it off, or use Mars."
             )
+        if (in_backward := self._flags.get("step_in_backward")) and args.max_grad_norm:
+            raise ValueError("with step_in_backward the Trainer cannot clip; set max_grad_norm=0")
         trainer = introspection.calling_instance(Trainer)
-        common.start_hook(optimizer, trainer.model_wrapped)
+        if ddp := common.start_hook(optimizer, trainer.model_wrapped, **self._flags):
+            handler = trainer.callback_handler
+            if events := common.overridden(GRADIENT_EVENTS, handler.callbacks, ddp):
+                reading = common.reading(ddp, self._undo)
+                for event in events:
+                    common.wrap(handler, event, reading, self._undo)
+            if in_backward:  # the Trainer gets its norm from a clip at infinity, which is a change
+                common.replace(trainer, "_get_grad_norm", _grad_norm, self._undo)
         # No event comes between the decision to save and the writing: a later callback or the
         # best metric can still ask for one, and by on_save the older checkpoints are deleted.
         save = trainer._save_optimizer_and_scheduler
@@ -36,8 +54,13 @@ class ShardedMarsCallback(TrainerCallback):
             trainer._save_optimizer_and_scheduler = partial(_save_whole, trainer, save)
 
     def on_train_end(self, *_: Any, **kwargs: Any) -> None:
+        self._undo.close()
         if isinstance(optimizer := unwrapped(kwargs["optimizer"]), ShardedMars):
             common.finish(optimizer)
+
+
+def _grad_norm(model: nn.Module, grad_norm: None = None) -> Tensor:
+    return nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
 
 
 def _save_whole(trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:

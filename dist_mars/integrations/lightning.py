@@ -1,44 +1,91 @@
 """ShardedMars under Lightning, which consolidates an optimizer by itself before it saves."""
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+import importlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.integrations import common
+from dist_mars.sharding import ddp_modules
 from dist_mars.sharding.optimizer import ShardedMars
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+UNFROZEN = (
+    "the parameter {!r} was frozen or missing when fit() built DDP, so nothing averages its "
+    "gradient. Unfreeze it between two calls of fit(), or leave it trainable from the start, in a "
+    "group with lr=0 until its turn."
+)
 
 
-class ShardedMarsCallback(Callback):
+def _callback_classes() -> list[Any]:
+    """Lightning's two names are two copies of it, and each accepts only its own class."""
+    classes = []
+    for name in "lightning.pytorch", "pytorch_lightning":
+        with suppress(ImportError):
+            classes.append(importlib.import_module(name).Callback)
+    return classes or importlib.import_module("lightning.pytorch").Callback  # for its error
+
+
+class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
     """Switches on the hook. With another optimizer it does nothing.
 
-    If the module or another callback has one of GRADIENT_HOOKS, the gradients are gathered for it.
+    `flags` are those of ShardedMars.register_ddp. In GRADIENT_HOOKS, the module and other
+    callbacks may read gradients in any way.
     """
 
-    _gathers = False
+    def __init__(self, **flags: Any) -> None:
+        self._flags, self._undo = common.checked(flags), ExitStack()
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._undo.close()
         for optimizer in _sharded(trainer):
-            common.start_hook(optimizer, trainer.strategy.model or pl_module)
-        others = [c for c in trainer.callbacks if not isinstance(c, ShardedMarsCallback)]  # type: ignore[attr-defined]
-        self._gathers = bool(_sharded(trainer)) and any(
-            is_overridden(name, reader)
-            for name in GRADIENT_HOOKS
-            for reader in (pl_module, *others)
+            if ddp := common.start_hook(
+                optimizer, trainer.strategy.model or pl_module, **self._flags
+            ):
+                self._around_hooks(trainer, optimizer, ddp)
+
+    def _around_hooks(
+        self, trainer: Any, optimizer: ShardedMars, ddp: DistributedDataParallel
+    ) -> None:
+        """No callback runs after the module's own hook, so this goes round the plugin's calls."""
+        plugin, undo = trainer.precision_plugin, self._undo
+        hooks = common.overridden(
+            GRADIENT_HOOKS, [trainer.lightning_module, *trainer.callbacks], ddp
         )
-        if self._gathers:  # before any of them reads
-            trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
+        reading = common.reading(ddp, undo) if hooks else nullcontext
+        averaged, readers = set(map(id, ddp_modules.averaged_by(ddp))), ExitStack()
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning's grad_norm fails on shards, and code for plain DDP would read one as the whole.
-        if self._gathers:
-            for optimizer in _sharded(trainer):
-                optimizer.gather_grads()
+        @contextmanager
+        def before_step() -> Iterator[None]:
+            ours = {id(p) for g in optimizer.param_groups for p in g["params"] if p.requires_grad}
+            if late := ours - averaged:
+                names = (name for name, p in ddp.module.named_parameters() if id(p) in late)
+                raise RuntimeError(UNFROZEN.format(next(names, "outside the module")))
+            with readers:
+                if "on_before_optimizer_step" in hooks:
+                    readers.enter_context(reading())
+                yield
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def before_clip() -> nullcontext:
+            readers.close()  # among the readers, a change would gather
+            return nullcontext()
+
+        if "on_after_backward" in hooks:
+            common.wrap(plugin, "post_backward", reading, undo)
+        common.wrap(plugin, "_after_closure", before_step, undo)
+        common.wrap(plugin, "_clip_gradients", before_clip, undo)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         for optimizer in _sharded(trainer):
             common.finish(optimizer)
 
+    def on_fit_end(self, *_: Any) -> None:
+        self._undo.close()
 
-def _sharded(trainer: Trainer) -> list[ShardedMars]:
+    on_exception = on_fit_end
+
+
+def _sharded(trainer: Any) -> list[ShardedMars]:
     return [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, ShardedMars)]

@@ -77,6 +77,9 @@ class Grads:
     @torch.no_grad()
     def gather(self) -> None:
         """Makes each `.grad` whole. They turn plain too, unless they must stay as they are."""
+        if self.holders.make_whole:
+            self.holders.make_whole()  # which comes back here, on every rank
+            return
         ours = {id(p): p.grad.held for p in self._params if isinstance(p.grad, MeanGrad)}
         if any(held.shard for held in ours.values()):
             self._roster.wait_for_weights()
@@ -102,24 +105,37 @@ class Grads:
 
     @contextmanager
     def gathering_on_demand(self, hosts: dist.ProcessGroup) -> Iterator[None]:
-        """In here any rank may read anything. Each votes once: when it must, or as it leaves."""
+        """In here any rank may read anything. All must enter together.
+
+        A rank that needs a whole gradient asks in a vote. The others answer before they could wait
+        for it: as they leave, or at a collective of the user's, such as for a logged value.
+        """
         holders = self.holders
 
-        def vote(need: bool) -> None:
-            derived, holders.derived, holders.make_whole = holders.derived, [], None
-            votes = torch.tensor([int(need)], device="cpu")
+        def vote(need: bool = False, leaving: bool = False) -> None:
+            if (make_whole := holders.make_whole) is None:
+                return
+            holders.make_whole = None  # also keeps our own collectives from voting
+            votes = torch.tensor([need, not leaving], dtype=torch.int32, device="cpu")
             dist.all_reduce(votes, group=hosts)
-            if votes:
+            needed, staying = votes.tolist()
+            if needed:
                 self.gather()
-                for held, func, args, kwargs, i in derived:
+                for held, func, args, kwargs, i in holders.derived:
                     result = func(*unwrapped(args), **unwrapped(kwargs))
                     held.become(result if isinstance(result, Tensor) else result[i])
+            elif staying:
+                holders.make_whole = make_whole
 
-        holders.make_whole = lambda: vote(True)
-        try:
+        if not (self.synced and self._roster.mode.shard_grads):
             yield
-            if holders.make_whole is not None:
-                vote(False)
+            return
+        holders.make_whole = lambda: vote(need=True)
+        try:
+            with private.before_collectives(vote):
+                yield
+            while holders.make_whole is not None:
+                vote(leaving=True)
         finally:
             holders.derived, holders.make_whole = [], None
 

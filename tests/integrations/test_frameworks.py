@@ -25,11 +25,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars, ShardedMars
 from dist_mars.integrations import common
-from dist_mars.sharding import gather, reducer
+from dist_mars.sharding import grads, reducer
+from dist_mars.sharding.mean_grad import MeanGrad
+from dist_mars.sharding.roster import Mode
 
 STEPS, CLIP = 4, 0.5
 # The first step overflows fp16, and the next ones do not.
 SCALER = dict(init_scale=2.0**24, backoff_factor=2.0**-18)
+OVERLAPPED = dict(flags=dict(overlap_gather=True, shard_grads=False))
+IN_BACKWARD = dict(flags=dict(step_in_backward=True))
 
 
 def world():
@@ -41,16 +45,63 @@ def micro_batch(index):
 
 
 @contextlib.contextmanager
-def hook_runs(expected=True):
-    """Gradients are reduced by us, and weights are gathered behind step()."""
+def hook_runs(expected=True, gathers=False, flags=None):
+    """Gradients are reduced by us, under these flags, and gathered only if that is expected."""
+
+    def spy(cls, name):
+        return mock.patch.object(cls, name, autospec=True, side_effect=getattr(cls, name))
+
     with (
-        mock.patch.object(reducer, "Transfer", wraps=reducer.Transfer) as reduces,
-        mock.patch.object(gather, "start_gathers", wraps=gather.start_gathers) as gathers,
+        spy(reducer.Reducer, "finish") as reduces,
+        spy(grads.Grads, "_gather_bucket") as gathered,
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("error", ".*[sS]hard")
+        modes, finish = set(), reduces.side_effect
+
+        def note_mode(self, *args, **kwargs):
+            modes.add(self.roster.mode)
+            finish(self, *args, **kwargs)
+
+        reduces.side_effect = note_mode
         yield
-    assert reduces.called == gathers.called == expected
+    assert modes == ({Mode(**flags or {})} if expected else set())
+    assert gathers is None or gathered.called == gathers
+
+
+def read_norms(model):
+    """What the table answers, on one rank or on all."""
+    found = [p.grad for p in model.parameters() if p.grad is not None]
+    return [grad.norm().item() for grad in found if torch.isfinite(grad).all()]
+
+
+def read_values(model):
+    return [float(p.grad.abs().numpy().max()) for p in model.parameters() if p.grad is not None]
+
+
+class Reader:
+    """Reads on rank 0 alone, and then joins a collective, as a synced log does."""
+
+    def __init__(self, read):
+        self.read, self.seen = read, []
+
+    def __call__(self, model):
+        if dist.get_rank() == 0:
+            self.seen += self.read(model)
+        dist.barrier()
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 2
+
+
+def check_readers(fit):
+    """`fit(cls, reader)` calls the reader from the framework's hooks."""
+    for read in read_norms, read_values:
+        ours, theirs = Reader(read), Reader(read)
+        with hook_runs(gathers=read is read_values):
+            run = fit(ShardedMars, ours)
+        assert_same_run(run, fit(Mars, theirs))
+        assert bool(ours.seen) == (dist.get_rank() == 0)
+        assert ours.seen == pytest.approx(theirs.seen, rel=1e-3, abs=1e-6)
 
 
 def assert_same_run(ours, theirs):
@@ -77,13 +128,18 @@ def check_two_ranks(fit, variants):
         with hook_runs():
             assert_same_run(fit(ShardedMars, "resumed", saved), expected)
     for variant in variants:
-        with hook_runs():
+        fp16 = variant.get("precision") == "fp16"
+        with hook_runs(gathers=None if fp16 else False, flags=variant.get("flags")):
             ours = fit(ShardedMars, "variant", **variant)
         assert_same_run(ours, fit(Mars, "variant", **variant))
-        if variant.get("precision") == "fp16":
+        if fp16:
             assert 0 < int(next(iter(ours[0].state.values()))["step"]) < STEPS
     with hook_runs(False):
         fit(torch.optim.AdamW, "other")
+    with pytest.raises(TypeError, match="overlap_gathers"):
+        fit(ShardedMars, "refused", flags=dict(overlap_gathers=True))
+    with pytest.raises(ValueError, match="Invalid reduce_dtype"):
+        fit(ShardedMars, "refused", flags=dict(reduce_dtype=torch.int8))
     return expected
 
 
@@ -126,7 +182,7 @@ def hugging_face(folder):
 
     data = [dict(x=x, labels=y) for step in range(STEPS) for x, y in zip(*batch(step, whole=True))]
 
-    def build(cls, name, precision=None, given=False, callbacks=(), **changes):
+    def build(cls, name, precision=None, given=False, callbacks=(), flags=None, **changes):
         forget_accelerator()
         settings = dict(
             max_steps=STEPS, save_steps=2, logging_steps=1, max_grad_norm=CLIP, weight_decay=0.1,
@@ -137,7 +193,7 @@ def hugging_face(folder):
         model, choice = Model(), dict(optimizer_cls_and_kwargs=(cls, options_for(cls)))
         if given:
             choice = dict(optimizers=(cls(model.parameters(), **OPTIONS), None))
-        callbacks = [ShardedMarsCallback(), *callbacks]
+        callbacks = [ShardedMarsCallback(**flags or {}), *callbacks]
         trainer = transformers.Trainer(
             model, args, train_dataset=data, eval_dataset=data, callbacks=callbacks, **choice
         )
@@ -156,7 +212,24 @@ def hugging_face(folder):
     if world() == 1:
         return check_one_process(fit)
     variants = [dict(given=True), dict(twice=True), dict(max_grad_norm=0.0)]
+    variants += [OVERLAPPED, dict(**IN_BACKWARD, max_grad_norm=0.0)]
     expected, _ = check_two_ranks(fit, [*variants, dict(precision="bf16"), dict(precision="fp16")])
+
+    with pytest.raises(ValueError, match="max_grad_norm=0"):
+        fit(ShardedMars, "refused", **IN_BACKWARD)
+
+    def monitor(reader):
+        class Monitor(transformers.TrainerCallback):
+            def on_pre_optimizer_step(self, *_, model, **kwargs):
+                reader(model)
+
+            on_optimizer_step = on_pre_optimizer_step
+
+        return Monitor()
+
+    check_readers(lambda cls, reader: fit(cls, "read", callbacks=[monitor(reader)]))
+    with hook_runs(gathers=True):  # a callback that only one rank has
+        fit(ShardedMars, "read", callbacks=[] if dist.get_rank() else [monitor(read_values)])
 
     class AsksLast(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -216,7 +289,7 @@ def accelerate(folder):
 
     from dist_mars.integrations.accelerate import enable_sharded_mars
 
-    def fit(cls, name, resume=None, precision=None, each_node=False):
+    def fit(cls, name, resume=None, precision=None, each_node=False, flags=None):
         forget_accelerator()
         accelerator = Accelerator(
             cpu=True,
@@ -231,7 +304,7 @@ def accelerate(folder):
         if cls is ShardedMars and world() > 1:
             with pytest.raises(ValueError, match=r"accelerator\.prepare returned"):
                 enable_sharded_mars(accelerator, net, optimizer)
-        enable_sharded_mars(accelerator, model, optimizer)
+        enable_sharded_mars(accelerator, model, optimizer, **flags or {})
         if resume:
             accelerator.load_state(folder / resume)
         for i in range(STEPS if resume else 0, 2 * STEPS):
@@ -248,19 +321,22 @@ def accelerate(folder):
                 path = folder / name / (str(dist.get_rank()) if each_node else "")
                 accelerator.save_state(path, safe_serialization=False)
                 accelerator.wait_for_everyone()
+        with mock.patch.object(dist, "destroy_process_group"):
+            accelerator.end_training()
+        assert all(type(param) is torch.nn.Parameter for param in net.parameters())  # have landed
         return optimizer, norms
 
     if world() == 1:
         return check_one_process(fit)
-    check_two_ranks(fit, [dict(precision="bf16"), dict(precision="fp16")])
+    check_two_ranks(fit, [OVERLAPPED, dict(precision="bf16"), dict(precision="fp16")])
     written = []
     with watch_saves("optimizer.bin", written), as_two_nodes(True):
         fit(ShardedMars, "nodes", each_node=True)
     assert_whole(written[0], torch.load(folder / "plain/optimizer.bin"))
 
 
-def lightning(folder):
-    import lightning.pytorch as pl
+def lightning(folder, package="lightning.pytorch"):
+    pl = importlib.import_module(package)
 
     from dist_mars.integrations.lightning import ShardedMarsCallback
 
@@ -276,11 +352,9 @@ def lightning(folder):
             return self.cls(self.parameters(), **options_for(self.cls))
 
         def configure_gradient_clipping(self, *args, **kwargs):
-            grads = [p.grad for p in self.parameters() if p.grad is not None]
+            found = [p.grad for p in self.parameters() if p.grad is not None]
             if not isinstance(self, Logs):
-                hooked = self.cls is ShardedMars and world() > 1
-                assert isinstance(grads[0], DTensor) == (hooked and not self.has_reader)
-                self.norms.append(torch.nn.utils.get_total_norm(grads).item())
+                self.norms.append(torch.nn.utils.get_total_norm(found).item())
             super().configure_gradient_clipping(*args, **kwargs)
 
     class Logs(Module):
@@ -299,14 +373,15 @@ def lightning(folder):
                 self.optimizers().step()
                 self.optimizers().zero_grad()
 
-    class ReadsAlone(pl.Callback):
-        def on_after_backward(self, trainer, module):
-            if trainer.is_global_zero:
-                assert type(module.net.first.weight.grad) is torch.Tensor
+    class Unfreezes(Module):
+        def on_train_batch_start(self, _, index):
+            self.net.frozen.requires_grad_(index >= 2)
 
-    def fit(cls, name, resume=None, kind=Module, precision=None, twice=False, first=(), **changes):
-        module, settings = kind(cls), {}
-        module.has_reader = bool(first)
+    def fit(
+        cls, name, resume=None, kind=Module, precision=None, twice=False, first=(), flags=None,
+        **changes,
+    ):  # fmt: skip
+        module, settings, ours = kind(cls), {}, ShardedMarsCallback(**flags or {})
         if kind is not Manual:
             settings = dict(gradient_clip_val=CLIP, accumulate_grad_batches=2)
         if precision == "fp16":
@@ -320,21 +395,40 @@ def lightning(folder):
             )
             trainer = pl.Trainer(
                 accelerator="cpu", devices=world(), strategy="ddp" if world() > 1 else "auto",
-                max_steps=STEPS, callbacks=[*first, ShardedMarsCallback(), saver], logger=False,
+                max_steps=STEPS, callbacks=[*first, ours, saver], logger=False,
                 enable_progress_bar=False, enable_model_summary=False, **settings | changes,
             )  # fmt: skip
             path = resume and folder / resume / "step=2.ckpt"
             loader = torch.utils.data.DataLoader(range(2 * STEPS * world()))
             trainer.fit(module, loader, ckpt_path=path)
         for param in module.parameters():
-            assert type(param) is torch.nn.Parameter and not isinstance(param.grad, DTensor)
+            assert type(param) is torch.nn.Parameter and not isinstance(param.grad, MeanGrad)
         return trainer.optimizers[0], module.norms
+
+    def with_reader(cls, reader):
+        class Reads(Module):
+            def on_before_optimizer_step(self, optimizer):
+                reader(self)
+
+        after = pl.callbacks.LambdaCallback(on_after_backward=lambda _, module: reader(module))
+        return fit(cls, "read", kind=Reads, first=[after])
 
     if world() == 1:
         return check_one_process(fit)
-    variants = [dict(kind=Logs), dict(kind=Manual), dict(first=[ReadsAlone()]), dict(twice=True)]
+    check_readers(with_reader)
+    with pytest.raises(RuntimeError, match=r"'net.frozen.weight' was frozen.*between two calls"):
+        fit(ShardedMars, "refused", kind=Unfreezes)
+    if package != "lightning.pytorch":
+        pl.Trainer(accelerator="cpu", logger=False, callbacks=ShardedMarsCallback())
+        return check_two_ranks(fit, [])
+    variants = [dict(kind=Logs), dict(kind=Manual), dict(twice=True), OVERLAPPED]
+    variants += [dict(**IN_BACKWARD, kind=Logs, gradient_clip_val=None)]
     variants += [dict(gradient_clip_algorithm="value"), dict(precision="bf16")]
     check_two_ranks(fit, [*variants, dict(precision="fp16"), dict(precision="fp16", kind=Logs)])
+
+
+def older_lightning(folder):
+    lightning(folder, "pytorch_lightning")
 
 
 def then_alone(scenario, folder):
@@ -356,7 +450,12 @@ def then_alone(scenario, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "package"),
-    [(hugging_face, "transformers"), (lightning, "lightning"), (accelerate, "accelerate")],
+    [
+        (hugging_face, "transformers"),
+        (lightning, "lightning"),
+        (older_lightning, "pytorch_lightning"),
+        (accelerate, "accelerate"),
+    ],
 )
 def test_training_saving_and_resuming(scenario, package, tmp_path):
     if not importlib.util.find_spec(package):
@@ -366,11 +465,11 @@ def test_training_saving_and_resuming(scenario, package, tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_hook_that_cannot_be_registered_is_named():
-    def start(prepare):
+    def start(prepare, **flags):
         ddp = DistributedDataParallel(Net())
         optimizer = ShardedMars(ddp.parameters(), **OPTIONS)
         prepare(ddp)
-        common.start_hook(optimizer, torch.nn.Sequential(ddp))
+        common.start_hook(optimizer, torch.nn.Sequential(ddp), **flags)
         return ddp, optimizer
 
     for reason, prepare in {
@@ -382,6 +481,8 @@ def test_a_hook_that_cannot_be_registered_is_named():
     }.items():
         with pytest.warns(UserWarning, match=f"without its hook.*{reason}"):
             ddp, optimizer = start(prepare)
+        with pytest.raises(ValueError, match=f"overlap_gather.*{reason}"):
+            start(prepare, overlap_gather=True)
         with hook_runs(False):
             assert_same_training(train(ddp, optimizer), timm_run())
     with pytest.raises(ValueError, match="post-local SGD"):
