@@ -106,6 +106,11 @@ def wrapper_tensor(cls: Any, like: Tensor, inner: Tensor) -> Any:
     )
 
 
+def is_composite(op: Any) -> bool:
+    """Whether an ATen operation is written in terms of others."""
+    return op._can_decompose()
+
+
 def support_foreach(cls: type[Tensor]) -> None:
     """Without this, clip_grad_norm_ takes tensors of this class one by one."""
     torch.utils._foreach_utils._foreach_supported_types.append(cls)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from dist_mars.compat import private
 from dist_mars.sharding import checks, ddp_modules
-from dist_mars.sharding.mean_grad import Held, Holders, MeanGrad, unwrapped
+from dist_mars.sharding.mean_grad.held import Held, Holders, is_shard, unwrapped
+from dist_mars.sharding.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.roster import ShardedRoster
 from dist_mars.sharding.transports.base import Route, Transfer
 
@@ -33,19 +35,24 @@ class Grads:
         self._roster, self._params = roster, params
         self.holders = Holders(roster.process_group)
         self.synced = False  # whether a synced backward was the last to add to them
+        self.stepped = False  # whether step() has come since
         self._means: Sequence[Mean] = ()
         self._handed: list[weakref.ref[Held]] = []
-        self._kept: dict[int, MeanGrad] = {}  # by the parameter's id, what backward is adding to
+        # By the parameter's id, what someone still holds of a gradient that backward is adding to.
+        self._kept: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
         # On the nodes that DDP holds. A tensor's own hook would also run for autograd.grad.
         nodes = [torch.autograd.graph.get_gradient_edge(param).node for param in params]
-        self._hooks = [node.register_prehook(self._before_accumulating) for node in nodes]
+        self._hooks = [
+            node.register_prehook(partial(self._on_gradient, p)) for node, p in zip(nodes, params)
+        ]
         ddp_modules.WATCHERS.add(self)
 
     def hand_out(
         self, means: Sequence[Mean], norms: Tensor | None, between: Callable[[], None] | None
     ) -> None:
         """Without `norms`, `.grad` is whole already. `between` runs while it is None."""
-        self._means, self.synced, kept, self._kept = means, True, self._kept, {}
+        self._means, self.synced, self.stepped, kept = means, True, False, dict(self._kept)
+        self._kept.clear()
         if norms is None and not self.holders.read_only:
             return
         shards = [pair for mean in means for pair in zip(mean.bucket.shards, mean.parts)]
@@ -60,12 +67,9 @@ class Grads:
                 held = Held(
                     part, None if shard.dim is None else shard, self.holders, {"norm": norm}
                 )
-            grad = kept.get(id(param))
-            if grad is None:
-                grad = MeanGrad(held, param)
-            else:  # as in one process, accumulating keeps the tensor
-                vars(grad.held).update(vars(held))
-            grads.append((param, grad))
+            if id(param) in kept:  # as in one process, accumulating keeps the tensor
+                vars(kept[id(param)]).update(vars(held))
+            grads.append((param, MeanGrad(kept.get(id(param), held), param)))
         if between:
             for param in self._params:
                 param.grad = None
@@ -86,6 +90,9 @@ class Grads:
             checks.meet(self._params[0].device, self.holders.group, reading=True)
             for mean in self._means:
                 self._gather_bucket(mean, [ours.get(id(param)) for param in mean.bucket.params])
+        for param in self._params:  # those that were put back after a later backward
+            if is_shard(param.grad):
+                param.grad.held.become(param.grad.full_tensor())  # type: ignore[union-attr]
         for param in () if self.holders.read_only else self._params:
             if isinstance(param.grad, MeanGrad):
                 held = param.grad.held
@@ -146,9 +153,14 @@ class Grads:
 
     def before_wrapping(self, module: nn.Module) -> None:
         if not set(map(id, self._params)).isdisjoint(map(id, module.parameters())):
-            self._before_accumulating(())
+            self._before_accumulating()
 
-    def _before_accumulating(self, grads: Any) -> None:
+    def _on_gradient(self, param: Tensor, grads: Any) -> None:
+        self._before_accumulating()
+        if self._kept and param.grad is None:
+            self._kept.pop(id(param), None)
+
+    def _before_accumulating(self) -> None:
         if self.synced:  # all at once, since DDP also reads those of unused parameters
             self.synced = False
             self._go_on()
@@ -158,7 +170,7 @@ class Grads:
     def _go_on(self) -> None:
         """Leaves plain gradients whose mean over the ranks is what the shards hold."""
         ours = [(param, param.grad) for param in self._params if isinstance(param.grad, MeanGrad)]
-        self._kept = {id(param): grad for param, grad in ours}
+        self._kept.update({id(param): grad.held for param, grad in ours})
         if any(self._must_be_whole(param, grad.held) for param, grad in ours):
             self.gather()
         # Whoever still holds one that has left `.grad` must not see the next.
@@ -168,10 +180,12 @@ class Grads:
         for param, grad in ours:
             part, shard = grad.held.part, grad.held.shard
             if shard is None:
-                param.grad = part if param.dim() else part.clone()
+                whole = part if param.dim() else part.clone()
             else:
-                param.grad = whole = torch.zeros_like(param)
+                whole = torch.zeros_like(param)
                 torch.mul(part, shard.ranks, out=shard.part_of(whole))
+            param.grad = whole
+            grad.held.become(whole)
         self._handed, self._means = [], ()
 
     def _must_be_whole(self, param: Tensor, held: Held) -> bool:

@@ -179,6 +179,7 @@ class Reducer:
         """Ends the iteration, also when it raises for a misuse."""
         self.enter("step")
         problem = self._find_misuse(cache, settings)
+        self.grads.stepped = True
         checks.meet(cache.params[0].device, self.roster.process_group, problem)
         return self._step(cache, settings, scaling)
 
@@ -189,4 +190,6 @@ class Reducer:
         hooked = self.roster.hooked if self.grads.synced else ()
         others = (p for p in self.roster.params() if id(p) not in hooked)
         unreduced = any(p.requires_grad and p.grad is not None for p in others)
+        if self.grads.stepped:  # a plain one may be this rank's own, from torch.autograd.grad
+            unreduced |= any(type(param.grad) is Tensor for param in self.params)
         return checks.NOT_REDUCED if unreduced else None

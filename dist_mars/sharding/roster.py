@@ -16,7 +16,7 @@ from dist_mars.engine.cache import State
 from dist_mars.mesh.shard import MeshShard
 from dist_mars.roster import Roster
 from dist_mars.sharding import gather, layout
-from dist_mars.sharding.mean_grad import MeanGrad
+from dist_mars.sharding.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.streams import SideStream
 from dist_mars.sharding.transports.base import Route

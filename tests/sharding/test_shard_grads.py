@@ -248,6 +248,51 @@ def test_a_gradient_that_is_kept_keeps_its_values():
 
 
 @pytest.mark.ranks(2)
+def test_a_gradient_that_is_held_follows_accumulation():
+    results = []
+    for mode in "no hook", "hook":
+        ddp, optimizer = sharded(mode, Given(torch.zeros(4, 6)))
+        (param,), x = ddp.parameters(), torch.ones(4, 6) + dist.get_rank()
+        ddp(x).backward()
+        held, copied = param.grad, param.grad.clone()
+        with ddp.no_sync():
+            ddp(x).backward()
+        held.mul_(0.5)
+        ddp(x).backward()
+        results.append([held.norm(), param.grad.norm()])
+        with ddp.no_sync():
+            ddp(x).backward()
+        param.grad = copied
+        optimizer.gather_grads()
+        results[-1].append(param.grad)
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", HOOKS)
+def test_after_training_the_model_can_be_cast_and_read_in_inference_mode(mode):
+    optimizer, ours, theirs = after_backward(mode)
+    assert_near(ours[1].grad.clone().mul_(2), 2 * theirs[1].grad)  # a copy may always change
+    optimizer.step()
+    with torch.inference_mode():
+        assert_near(torch.linalg.norm(ours[1].grad.detach().float()), theirs[1].grad.norm())
+    optimizer.model.double()
+    for p, q in zip(ours, theirs):
+        assert p.dtype == p.grad.dtype == torch.float64
+        assert_near(p.grad, q.grad)
+
+
+@pytest.mark.ranks(2)
+def test_gradients_that_no_backward_has_averaged_are_refused():
+    optimizer, ours, _ = after_backward()
+    optimizer.step()
+    for p in ours:
+        p.grad = torch.full_like(p, dist.get_rank())
+    with pytest.raises(RuntimeError, match="did not pass through DDP's hook"):
+        optimizer.step()
+
+
+@pytest.mark.ranks(2)
 def test_a_hook_on_accumulation_sees_what_it_sees_under_ddp():
     seen = {}
     for mode in "no hook", "hook":
@@ -280,16 +325,20 @@ def test_mean_gradients_have_the_weights_type():
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("route", ["all to all", "point to point", "reduce-scatter"])
-def test_fp16_gradients_are_added_without_overflow(route):
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
+def test_fp16_gradients_are_added_without_overflow(route, reduce_dtype):
     p2p.SMALLEST_BYTES = 40 if route == "point to point" else 1 << 17
     packed.has_reduce_scatter = lambda group, device: route == "reduce-scatter"
-    ddp, _ = sharded("hook", Given(torch.zeros(9, 9, dtype=torch.float16)))
+    ddp, _ = sharded(
+        "hook", Given(torch.zeros(9, 9, dtype=torch.float16)), reduce_dtype=reduce_dtype
+    )
     (param,) = ddp.parameters()
     for value, synced in (36864.0, True), (6144.0, False), (6144.0, True):
         with contextlib.nullcontext() if synced else ddp.no_sync():
             ddp(torch.full((9, 9), value)).backward()
     assert (param.grad.full_tensor() == 49152).all() and torch.isfinite(param.grad).all()
-    assert not torch.isfinite(param.grad.mul_(2)).all()
+    for factor in 2, torch.tensor(2.0):
+        assert not torch.isfinite(param.grad * factor).all()
 
 
 @pytest.mark.ranks(2)

@@ -247,6 +247,7 @@ def test_utf8_beside_the_declared_encoding(load, preface):
         ("GIF89a is a format. " + PROSE, "utf-8", False),
         ("x" + "é" * 200_000, "utf-8", False),
         ("x" * 300_000 + PROSE, "cp1252", True),
+        ("x" * 300_000 + PROSE, "UTF8", True),
         (PROSE, "utf-16-le", True),
         (PROSE, "utf-32-be", True),
     ],
@@ -311,6 +312,7 @@ REFUSED = [
     ({"a.txt": "".encode("utf-16")}, {}, "empty"),
     ({"a.txt": b"hello"}, {"path": "a.txt"}, "too short: 5 tokens"),
     ({"a.txt": PROSE.encode("cp1252")}, {}, "not utf-8 text.*data.encoding"),
+    ({"a.txt": b"%PDF-" + PROSE.encode()}, {"encoding": "cp1252"}, "UTF-8 after all, not cp"),
     ({"a.txt": b"x " * 120_000 + PROSE.encode()}, {"encoding": "cp1252"}, "is UTF-8 after"),
     (
         {"a.jsonl": b'{"text": "x"}\n' * 20_000 + '{"text": "é"}'.encode()},

@@ -72,9 +72,8 @@ class Reduce(Staged):
             work = private.reduce_scatter(as_real(arrived), as_real(sent), dist.ReduceOp.SUM, group)
             yield
             work.wait()
-            mean.copy_(arrived)
-            if not first:
-                mean.div_(ranks)
+            wide = torch.promote_types(arrived.dtype, mean.dtype)
+            torch.div(arrived.to(wide), 1 if first else ranks, out=mean)
         else:
             sent = sent.to(self._dtype)
             arrived = torch.empty_like(sent)

@@ -18,7 +18,8 @@ def read_json_lines(raw: BufferedReader, field: str, encoding: str | None) -> It
     # Bad bytes become surrogates and are refused below, where their line is known.
     with open_text(raw, encoding, "surrogateescape") as file:
         lines = iter(lambda: file.readline(MAX_LINE_CHARS), "")
-        for number, line in enumerate(unless_utf8(lines, file, raw.name), start=1):
+        # chardet has judged the start, and one short line can pass for UTF-8 by chance.
+        for number, line in enumerate(unless_utf8(lines, file, raw.name, 100_000), start=1):
             try:
                 if len(line) == MAX_LINE_CHARS:
                     raise TrainError(f"over {MAX_LINE_CHARS:,} characters long; {RAW}")

@@ -1,5 +1,6 @@
 """Reads text in bounded memory, however it was saved."""
 
+import codecs
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ from dist_mars.train.data.streams import unpacked
 from dist_mars.train.errors import TrainError
 
 CHUNK_CHARS = 1 << 18
-DETECTED_BYTES = 200_000  # chardet looks no further
 # UTF-8 is known by its structure, and the others by their mark. More would be a guess.
 UTFS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 ADVICE = "save it as UTF-8, or set data.encoding (cp1252 or utf-16-le, for instance)"
@@ -34,21 +34,23 @@ def read_text(raw: BufferedReader, encoding: str | None) -> Iterator[str]:
             yield piece
 
 
-def unless_utf8(pieces: Iterable[str], file: TextIOWrapper, name: str) -> Iterator[str]:
-    """Refuses UTF-8 that is read in `data.encoding` because it began too late to be noticed."""
-    plain, pieces = 0, iter(pieces)
+def unless_utf8(
+    pieces: Iterable[str], file: TextIOWrapper, name: str, after: int = 0
+) -> Iterator[str]:
+    """Refuses UTF-8 that chardet has missed, if it begins `after` so many characters."""
+    pieces = iter(pieces)
     for piece in pieces:
+        after -= len(piece)
         if not piece.isascii():
             raw = piece.encode(file.encoding, "replace")
-            late = plain + len(piece) > DETECTED_BYTES // 2 and file.encoding not in UTFS
-            if late and not raw.isascii() and "\ufffd" not in raw.decode(errors="replace"):
+            suspect = after < 0 and not codecs.lookup(file.encoding).name.startswith("utf")
+            if suspect and not raw.isascii() and "\ufffd" not in raw.decode(errors="replace"):
                 raise TrainError(
-                    f"{name}: is UTF-8 after a long stretch of ASCII, not {file.encoding}; "
+                    f"{name}: is UTF-8 after all, not {file.encoding}; "
                     "give it a byte-order mark, or convert the other files and drop data.encoding"
                 )
             yield from chain([piece], pieces)
         else:
-            plain += len(piece)
             yield piece
 
 

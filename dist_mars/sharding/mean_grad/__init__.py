@@ -1,0 +1,1 @@
+"""What `.grad` is under the hook. Start with tensor.py."""
