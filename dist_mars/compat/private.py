@@ -1,10 +1,12 @@
 """Every use of a private or release-dependent torch name. Each has a test of its effect."""
 
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -29,7 +31,43 @@ def all_gather(output: Tensor, source: Tensor, group: Any) -> Any:
 def wait_for_messages(works: list[Any], group: Any) -> None:
     """Left to itself, a gloo send or receive ignores a time-out that was changed later."""
     for work in works:
-        work.wait(group._get_backend(torch.device("cpu")).options._timeout)
+        work.wait(timeout_of(group, torch.device("cpu")))
+
+
+def twin_of(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """A new group of the same ranks, which only they make, and only once.
+
+    new_group needs either the whole world, or members that have made equally many groups.
+    """
+    c10d: Any = dist.distributed_c10d
+    ranks, world = dist.get_process_group_ranks(group), c10d._get_default_group()
+    # While the world is bound to a GPU, NCCL would split its communicator, which takes all ranks.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        twin, _ = c10d._new_process_group_helper(
+            group.size(),
+            group.rank(),
+            ranks,
+            dist.Backend(dist.get_backend(group)),
+            c10d._get_default_store(),
+            f"{group.group_name}:dist_mars",
+            timeout=timeout_of(group, device),
+            group_desc="dist_mars_gather",
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[twin] = {rank: i for i, rank in enumerate(ranks)}
+    return twin
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
+
+
+def hide_thread_from_profiler() -> None:
+    """A gloo send or receive that outlives the profile that saw it start corrupts the heap."""
+    torch.autograd._enable_record_function(False)
 
 
 def init_fake_process_group(ranks: int) -> None:
@@ -82,6 +120,43 @@ def before_collectives(callback: Callable[[], None]) -> AbstractContextManager:
 def own_parameters(module: torch.nn.Module) -> list[Any]:
     """As parameters(recurse=False), in a tenth of the time."""
     return list(module._parameters.values())
+
+
+def replace_parameters(module: torch.nn.Module, wrap: Callable[[dict], Any]) -> Callable[[], None]:
+    """Puts a stand-in for the dict in which `module.weight` is looked up. The result undoes it."""
+    own = module._parameters
+    if not isinstance(own, dict):  # it has one already
+        return lambda: None
+    vars(module)["_parameters"] = wrap(own)
+    return lambda: vars(module).update(_parameters=own)
+
+
+class _BeforeCall(NamedTuple):
+    module: torch.nn.Module
+    hook: Callable[[], None]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.hook()
+        return self.module._call_impl(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy of the module has none
+
+
+def before_call(module: torch.nn.Module, hook: Callable[[], None]) -> Callable[[], None]:
+    """A forward pre-hook, unless Module.compile() has its place. The result removes it.
+
+    A real one would be copied, pickled and scripted with the module, and turn off fused paths.
+    """
+    call = _BeforeCall(module, hook)
+
+    def remove() -> None:
+        if module._compiled_call_impl is call:
+            vars(module)["_compiled_call_impl"] = None
+
+    if module._compiled_call_impl is None:
+        vars(module)["_compiled_call_impl"] = call
+    return remove
 
 
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
@@ -137,11 +212,35 @@ def named_range(name: str) -> AbstractContextManager:
     return torch.profiler.record_function(name) if profiling else nullcontext()
 
 
-def compiler_has_run() -> bool:
-    """Whether torch.compile has traced anything in this process."""
-    from torch._dynamo import convert_frame
+def around_compiled(
+    before_call: Callable[[Any, Any, Any], None], before_graph: Callable[[Sequence[Any]], None]
+) -> bool:
+    """Reports each call of what torch.compile returned, before its guards, and each graph's run.
 
-    return convert_frame.FRAME_COUNTER > 0
+    The first gets a key for the callable, what it wraps, and the arguments. The second gets the
+    inputs, also of whatever else is under torch.compiler.disable. torch has no hook for either,
+    but both wrappers ask one function what the compiler is to do. Returns whether they still do.
+    """
+    from torch._dynamo import eval_frame
+
+    ask: Any = getattr(eval_frame, "_callback_from_stance", None)
+    if ask is None:
+        return False
+
+    def asked(callback: Any) -> Any:
+        names = sys._getframe(1).f_locals
+        if callback is None:
+            before_graph(names.get("args", ()))
+        elif "fn" in names:
+            before_call(names["self"], names["fn"], (names["args"], names["kwargs"]))
+        return ask(callback)
+
+    eval_frame._callback_from_stance = asked
+    seen: list[Any] = []
+    report, before_graph = before_graph, seen.extend
+    torch.compiler.disable(lambda _: None)(ask)
+    before_graph = report
+    return any(thing is ask for thing in seen)
 
 
 def before_compiling(callback: Callable[[Any], None]) -> None:

@@ -38,7 +38,8 @@ class Bucket:
         order = sorted(range(len(shards)), key=lambda i: shards[i].room % layout.ALIGNMENT > 0)
         self.shards, self.rows = [shards[i] for i in order], [rows[i] for i in order]
         self.params = [shard.param for shard in self.shards]
-        self.wholes = [param.detach() for param in self.params]
+        # Unlike detach(), this has its own version: a late write must not spoil a saved weight.
+        self.wholes = [param.data for param in self.params]
         self.ranks = shards[0].ranks
         rooms = [shard.room for shard in self.shards]
         self.width = layout.aligned(sum(rooms))  # of a row

@@ -61,7 +61,7 @@ class DdpHook:
     def serve(self, roster: ShardedRoster, mode: Mode) -> None:
         self.release()
         ddp, params = self._ddp, private.ddp_parameters(self._ddp)
-        roster.plan_for(params, mode, private.ddp_bucket_bytes(ddp))
+        roster.plan_for(params, mode, private.ddp_bucket_bytes(ddp), ddp.module)
         unused = ddp.find_unused_parameters or ddp.static_graph
         self.reducer = (
             SteppingReducer(roster, params, unused)

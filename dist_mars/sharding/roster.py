@@ -1,13 +1,13 @@
 """A roster whose tensors are cut into a shard for each rank, and travel in buckets."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -15,7 +15,7 @@ from dist_mars.compat import private
 from dist_mars.engine.cache import State
 from dist_mars.mesh.shard import MeshShard
 from dist_mars.roster import Roster
-from dist_mars.sharding import gather, layout
+from dist_mars.sharding import gather, in_flight, layout
 from dist_mars.sharding.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.streams import SideStream
@@ -46,18 +46,36 @@ class ShardedRoster(Roster):
         # An asynchronous save may still be reading a state dict during the next backward.
         self.state_is_lent = False
         self._meshes: dict[str, DeviceMesh] = {}
-        self._flights: list[gather.Flight] = []
-        # The others need our shards. Unlike atexit, this also runs as a forked process ends.
-        Finalize(self, _land, (self._flights,), exitpriority=0)
+        self._overlap: gather.Overlap | None = None
         self.plan_for([], Mode(), None)
 
-    def plan_for(self, hooked: Sequence[Tensor], mode: Mode, bucket_bytes: int | None) -> None:
+    def plan_for(
+        self,
+        hooked: Sequence[Tensor],
+        mode: Mode,
+        bucket_bytes: int | None,
+        model: nn.Module | None = None,
+    ) -> None:
         """`hooked` are the parameters whose gradients DDP's hook brings, in the module's order."""
         self.drop_cache()
         self.mode, self.side, self._bucket_bytes = mode, SideStream(hooked), bucket_bytes
         self.hooked = {id(param): i for i, param in enumerate(hooked)}
         # By id, when each gradient came in the last whole backward: the same on all ranks.
         self.arrivals: dict[int, int] = {}
+        # Whether step() really returns before the weights have come. Ranks may differ in it.
+        self.overlapping, self._overlap = mode.overlap_gather, None
+        if not self.overlapping:
+            return
+        if not (self.side or all(param.is_cpu for param in hooked)):
+            self._stop_overlapping("the weights are neither all on the CPU nor all on one GPU")
+            return
+        self._overlap = gather.Overlap(model, self.process_group, hooked[0].device, self.side)
+        if not in_flight.watch_process():
+            self._stop_overlapping("this release of torch gives no way to make compiled code wait")
+
+    def _stop_overlapping(self, reason: str) -> None:
+        self.overlapping = False
+        warnings.warn(f"overlap_gather is off, and step() waits: {reason}", stacklevel=2)
 
     def process_groups(self) -> list[dist.ProcessGroup]:
         return [self.process_group]
@@ -96,11 +114,12 @@ class ShardedRoster(Roster):
         order = sorted(range(len(params)), key=lambda i: self.hooked.get(id(params[i]), i))
         sizes, kinds = [params[i].nbytes for i in order], [kind_of(shards[i]) for i in order]
         limit = layout.bucket_bytes(sum(sizes), group.size(), params[0].is_cpu)
+        gathers = self._overlap.group if self._overlap else group
         for members in layout.buckets(sizes, kinds, self._bucket_bytes or limit):
             rows = [order[i] for i in members]
             own = [shards[row] for row in rows]
             self.routes.append(
-                route_for(own, rows, group, mode.reduce_dtype, mode.step_in_backward)
+                route_for(own, rows, group, gathers, mode.reduce_dtype, mode.step_in_backward)
             )
         return shards
 
@@ -117,12 +136,16 @@ class ShardedRoster(Roster):
     def publish_weights(self) -> None:
         self.wait_for_weights()
         with private.named_range("dist_mars.gather"):
-            if not self.mode.overlap_gather:
+            if self._overlap is None:
                 gather.gather_now(self.routes)
                 return
-            self._flights += gather.start_gathers(sorted(self.routes, key=self._need), self.side)
-        # Compiled code reads memory without asking, also of weights that it was not made for.
-        if private.compiler_has_run():  # maybe on this rank alone, so it must not change the order
+            self._overlap.start(sorted(self.routes, key=self._need))
+        if self.overlapping and self._overlap.flights.wanted_at_once:
+            self._stop_overlapping(
+                "the model is compiled whole, or its forward was replaced, so it needs every "
+                "weight before it starts. Compile its blocks instead, or use functools.wraps."
+            )
+        if not self.overlapping:  # maybe on this rank alone, so the weights travel the same way
             self.wait_for_weights()
 
     def _need(self, route: Route) -> int:
@@ -130,9 +153,5 @@ class ShardedRoster(Roster):
         return -max(self.arrivals.get(id(param), 0) for param in route.bucket.params)
 
     def wait_for_weights(self) -> None:
-        _land(self._flights)
-
-
-def _land(flights: list[gather.Flight]) -> None:
-    while flights:
-        flights.pop(0).land()
+        if self._overlap:
+            self._overlap.flights.finish()

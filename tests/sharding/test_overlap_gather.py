@@ -1,10 +1,18 @@
 """overlap_gather: step() returns early, and nobody can tell."""
 
 import copy
+import functools
 import gc
+import io
+import os
 import pickle
+import sys
+import threading
 import time
+import types
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -14,10 +22,11 @@ from models import HOOKS, OPTIONS, Net, batch, sharded, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from dist_mars import ShardedMars
 from dist_mars.sharding import gather
-from dist_mars.sharding.transports import p2p
+from dist_mars.sharding.transports import p2p, packed
 
 X = batch(0, whole=True)[0]
 both_routes = pytest.mark.parametrize("smallest_p2p", [1 << 17, 40])
@@ -34,6 +43,17 @@ def pair(model=Net, cap=2e-4, **hook):
         optimizer = ShardedMars(ddp.parameters(), **OPTIONS)
         optimizer.register_ddp(ddp, overlap_gather=overlap, **hook)
         yield ddp, optimizer
+
+
+def slow_gathers():
+    """So that a reader that does not wait is sure to find the old weights."""
+    start = gather._start
+
+    def late(route):
+        time.sleep(0.02 * (threading.current_thread() is not threading.main_thread()))
+        return start(route)
+
+    gather._start = late
 
 
 def average(net):
@@ -199,6 +219,7 @@ class Unseen(nn.Module):
 @pytest.mark.ranks(2)
 @both_routes
 def test_past_torch_function(smallest_p2p):
+    slow_gathers()
     p2p.SMALLEST_BYTES = smallest_p2p
     results = []
     for ddp, optimizer in pair(Unseen):
@@ -208,7 +229,6 @@ def test_past_torch_function(smallest_p2p):
                 results.append(ddp.module.eval()(X))
             ddp.train()
     torch.testing.assert_close(results[:3], results[3:], rtol=0, atol=0)
-    assert not nn.modules.module._global_forward_pre_hooks
 
 
 @pytest.mark.ranks(2)
@@ -260,6 +280,9 @@ def raw_backend(graph, inputs):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("where", ["ddp", "module", "layer", "forward", "function", "late", "twin"])
 def test_compiled_code_sees_finished_weights_and_does_not_recompile(where):
+    slow_gathers()
+    warnings.filterwarnings("ignore", "overlap_gather is off")
+
     def compile_(thing):
         return torch.compile(thing, backend=raw_backend)
 
@@ -301,3 +324,299 @@ def test_torchscript_is_refused():
     ddp = DistributedDataParallel(nn.Sequential(torch.jit.script(nn.Linear(2, 2))))
     with pytest.raises(ValueError, match=r"overlap_gather.*TorchScript"):
         ShardedMars(ddp.parameters()).register_ddp(ddp, overlap_gather=True)
+
+
+class Blocks(nn.Module):
+    """`head` is applied by `self.finish`, without its own call."""
+
+    def __init__(self, finish=lambda net, x: net.head(x)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(18, 18), nn.Tanh()) for _ in "abc"))
+        self.head, self.finish = nn.Linear(18, 18, bias=False), finish
+
+    def forward(self, x):
+        return self.finish(self, self.blocks(x.flatten(1)))[:, :1]
+
+
+def same_weights(set_ups, steps=3):
+    """Trains them, and returns the one with the overlap."""
+    set_ups = list(set_ups)
+    for ddp, optimizer in set_ups:
+        train(ddp, optimizer, steps)
+    torch.testing.assert_close(*(ddp.state_dict() for ddp, _ in set_ups), rtol=0, atol=0)
+    return set_ups[0]
+
+
+def checkpointed(net, x):
+    (weight,) = net.head.parameters()  # it is saved before anything waits for it
+    return checkpoint(lambda x, w: x @ w.t(), x, weight, use_reentrant=False)
+
+
+def jagged(net, x):
+    nested = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 1, len(x)]))
+    return nn.functional.linear(nested, net.head.weight).values()
+
+
+def unseen(net, x):
+    with torch._C.DisableTorchFunction():
+        return x @ net.head.weight.t()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("finish", [checkpointed, jagged, unseen])
+def test_a_weight_outside_its_module(finish):
+    slow_gathers()
+    same_weights(pair(lambda: Blocks(finish)))
+
+
+@pytest.mark.ranks(2)
+def test_a_call_waits_for_aliases_of_its_own_weights():
+    class Cached(nn.Linear):
+        def forward(self, x):
+            return x @ self.alias + 0 * (x @ self.weight)
+
+    def model():
+        net = Blocks()
+        net.head = Cached(18, 18, bias=False)
+        net.head.alias = net.head.weight.detach()
+        return net
+
+    slow_gathers()
+    (ddp, ours), (plain, theirs) = pair(model)
+    for each, optimizer in (plain, theirs), (ddp, ours):
+        each(X).sum().backward()
+        next(each.module.head.parameters()).grad.add_(1)
+        optimizer.step()
+    assert torch.equal(ddp.module.head(torch.ones(18)), plain.module.head(torch.ones(18)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
+def test_scripted_after_training():
+    slow_gathers()
+    saved = []
+    for ddp, optimizer in pair(Blocks):
+        train(ddp, optimizer, 2)
+        file = io.BytesIO()
+        torch.jit.save(torch.jit.script(ddp.module.blocks), file)
+        saved.append(torch.jit.load(io.BytesIO(file.getvalue())).state_dict())
+    torch.testing.assert_close(*saved, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_tensors_made_from_a_weights_class():
+    ddp, optimizer = next(pair(Blocks))
+    train(ddp, optimizer, 1)
+    cls = type(next(ddp.parameters()))
+    assert cls is not nn.Parameter and cls.__name__ == "Parameter"
+    made = cls(torch.ones(2), requires_grad=False)
+    assert type(made) is nn.Parameter and not made.requires_grad
+    assert (torch.ones(2).as_subclass(cls) + 1).tolist() == [2, 2]
+
+
+@pytest.mark.ranks(2)
+def test_a_copy_of_a_parametrized_module_is_its_own():
+    def model():
+        net = Blocks()
+        nn.utils.parametrizations.weight_norm(net.blocks[0][0])
+        return net
+
+    ddp, optimizer = next(pair(model))
+    train(ddp, optimizer, 1)
+    layer = copy.deepcopy(ddp.module.blocks[0][0])
+    expected = ddp.module.blocks[0][0](torch.ones(18))
+    train(ddp, optimizer, 1)
+    assert torch.equal(layer(torch.ones(18)), expected) and type(layer._parameters) is dict
+
+
+@pytest.mark.ranks(2)
+def test_a_forked_child_has_the_new_weights():
+    slow_gathers()
+    (ddp, ours), (plain, theirs) = pair(Blocks)
+    alias = ddp.module.head.weight.detach()
+    train(plain, theirs, 1)
+    train(ddp, ours, 1)
+    if not (child := os.fork()):
+        os._exit(bool(in_flight(ddp)) or alias.tolist() != plain.module.head.weight.tolist())
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.ranks(2)
+def test_a_thread_that_reads_weights():
+    def model():
+        net = Blocks(lambda net, x: net.head(x) * sum(net.gains))
+        net.gains = nn.ParameterList(torch.full([1], 0.02) for _ in range(50))
+        return net
+
+    def monitor():
+        while not done.wait(1e-4):
+            reads.append(watched.detach().sum().item())
+
+    set_ups, done, reads = list(pair(model, cap=None)), threading.Event(), []
+    watched, thread = set_ups[0][0].module.gains[25], threading.Thread(target=monitor)
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    ddp, _ = same_weights(set_ups, 20)
+    assert thread.is_alive() and reads
+    done.set()
+    thread.join()
+    assert not in_flight(ddp)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_the_profiler_sees_no_message_that_outlives_it():
+    p2p.SMALLEST_BYTES = 40
+    ddp, optimizer = next(pair(Blocks))
+    for _ in range(3):
+        ddp(X).sum().backward()
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        names = {event.name for event in profile.events()}
+        assert "dist_mars.gather" in names and not names & {"gloo:send", "gloo:recv"}
+        assert in_flight(ddp)
+
+
+@pytest.mark.ranks(2)
+@both_routes
+def test_other_collectives_do_not_queue_behind_the_gathers(smallest_p2p):
+    """Rank 1 sends its shards only after them, and only rank 0 reads a weight."""
+    p2p.SMALLEST_BYTES = smallest_p2p
+    (ddp, ours), (plain, theirs) = pair(Blocks)
+    train(plain, theirs, 1)
+    start, go = gather._start, threading.Event()
+    if dist.get_rank():
+        gather._start = lambda route: go.wait() and start(route)
+    train(ddp, ours, 1)
+    dist.all_reduce(count := torch.ones(1))
+    go.set()
+    assert count == 2 and in_flight(ddp)
+    if dist.get_rank() == 0:
+        assert torch.equal(ddp.module.head.weight, plain.module.head.weight)
+    dist.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_gather_of_several_hops_needs_no_reader():
+    hops = packed.Gather.hops
+
+    def two_hops(self, row, wholes):
+        work = dist.all_reduce(torch.ones(1), group=self._group, async_op=True)
+        yield
+        work.wait()
+        yield from hops(self, row, wholes)
+
+    packed.Gather.hops = two_hops
+    (ddp, ours), (plain, theirs) = pair(Blocks)
+    train(plain, theirs, 2)
+    train(ddp, ours, 2)
+    if dist.get_rank() == 0:
+        assert torch.equal(ddp.module(X), plain.module(X))
+    dist.barrier()
+
+
+@pytest.mark.ranks(2)
+@both_routes
+def test_the_group_is_destroyed_while_weights_travel(smallest_p2p):
+    p2p.SMALLEST_BYTES = smallest_p2p
+    slow_gathers()
+    (ddp, ours), (plain, theirs) = pair(Blocks)
+    train(plain, theirs, 1)
+    train(ddp, ours, 1)
+    dist.destroy_process_group()
+    torch.testing.assert_close(ddp.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(3)
+def test_a_subgroup_whose_members_have_made_different_groups():
+    dist.new_group([0, 2])
+    group = dist.new_group([0, 1])
+    if dist.get_rank() < 2:
+        results = []
+        for overlap in True, False:
+            ddp = DistributedDataParallel(Blocks(), process_group=group)
+            optimizer = ShardedMars(ddp.parameters(), process_group=group)
+            optimizer.register_ddp(ddp, overlap_gather=overlap)
+            ddp(X + dist.get_rank()).sum().backward()
+            optimizer.step()
+            assert bool(in_flight(ddp)) == overlap
+            results.append(ddp.state_dict())
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+    dist.barrier(dist.new_group())
+
+
+@pytest.mark.ranks(2)
+def test_a_failure_that_another_thread_met_reaches_the_loop():
+    ddp, optimizer = next(pair(Blocks))
+    with mock.patch.object(gather, "_start", side_effect=RuntimeError("a peer has gone")):
+        train(ddp, optimizer, 1)
+        with ThreadPoolExecutor(1) as reader:
+            assert "a peer has gone" in str(reader.submit(ddp.state_dict).exception())
+    assert not in_flight(ddp)
+    with pytest.raises(RuntimeError, match="a peer has gone"):
+        optimizer.wait_for_weights()
+
+
+def wrapped_forward(net):
+    net.forward = types.MethodType(torch.autocast("cpu", enabled=False)(Blocks.forward), net)
+
+
+def compiled_elsewhere(net):
+    torch.compile(lambda x: x + 1, backend="eager")(X)
+
+
+def compiled_in_place(net):
+    for block in net.blocks:
+        block.compile(backend=raw_backend)
+
+
+def compiled_wrappers(net):
+    for i, block in enumerate(net.blocks):
+        net.blocks[i] = torch.compile(block, backend=raw_backend)
+
+
+def compiled_closure(net):
+    """It reads a later weight than any that it is given."""
+    early = torch.compile(lambda x: x + net.blocks[1][0].weight.sum(), backend=raw_backend)
+    net.blocks[0].register_forward_pre_hook(lambda _, args: early(*args))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "change",
+    [wrapped_forward, compiled_elsewhere, compiled_in_place, compiled_wrappers, compiled_closure],
+)
+def test_it_stays_on(change):
+    def model():
+        change(net := Blocks())
+        return net
+
+    slow_gathers()
+    torch._dynamo.config.optimize_ddp = False  # it refuses buckets as small as these
+    warnings.filterwarnings("error", ".*(overlap_gather|global hooks)")
+    set_ups, travelling = list(pair(model)), []
+    ddp, optimizer = same_weights(set_ups)
+    ddp.module.finish = lambda net, x: travelling.append(in_flight(net)) or net.head(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        same_weights(set_ups)
+    assert travelling[1:] == [["head.weight"]] * 2 and optimizer._roster.overlapping
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["compiled", "replaced"])
+def test_it_says_once_that_it_is_off(how):
+    def model():
+        net = Blocks()
+        if how == "replaced":
+            net.forward = functools.partial(Blocks.forward, net)
+        return torch.compile(net, backend=raw_backend) if how == "compiled" else net
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ddp, optimizer = same_weights(pair(model, cap=None), 4)
+        train(ddp, optimizer, 1)
+    assert sum("overlap_gather is off" in str(warning.message) for warning in caught) == 1
+    assert not optimizer._roster.overlapping and not in_flight(ddp)

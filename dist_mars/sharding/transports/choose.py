@@ -20,10 +20,15 @@ def route_for(
     shards: Sequence[RowShard],
     rows: Sequence[int],
     group: dist.ProcessGroup,
+    weights_group: dist.ProcessGroup,
     reduce_dtype: torch.dtype | None,
     early: bool,
 ) -> Route:
-    """`early` says that the shards are stepped before the model may change."""
+    """`early` says that the shards are stepped before the model may change.
+
+    The weights travel on `weights_group`, which has the same ranks. If it is not `group`, their
+    hops may run on another thread, and must use no other group.
+    """
     param, direct = shards[0].param, p2p.applies(shards[0])
     bucket = Bucket(shards, rows, in_place=direct and not early)
     dtype = param.dtype if reduce_dtype is None or param.is_complex() else reduce_dtype
@@ -33,4 +38,4 @@ def route_for(
     else:
         reduce = packed.Reduce(bucket, group, dtype)
     gather = p2p.Gather if direct else packed.Gather
-    return Route(bucket, reduce, gather(bucket, group), gather(bucket, group))
+    return Route(bucket, reduce, gather(bucket, weights_group), gather(bucket, group))
