@@ -1,6 +1,7 @@
 """An iteration's operations and collectives grow with the buckets, not with the tensors."""
 
 from collections import Counter
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile
 
 from dist_mars import ShardedMars
+from dist_mars.sharding import gather
 from dist_mars.sharding.transports import packed
 
 
@@ -22,6 +24,14 @@ class Sum(nn.Module):
 
     def forward(self):
         return sum(weight.sum() for weight in self.weights)
+
+
+class SameThread:
+    """The profiler does not see the thread of the overlapped gathers."""
+
+    def submit(self, function, *args):
+        (done := Future()).set_result(function(*args))
+        return done
 
 
 def operations(tensors, buckets, mode):
@@ -47,6 +57,7 @@ def operations(tensors, buckets, mode):
 @pytest.mark.parametrize("mode", ["hook", "in backward", "overlapped"])
 def test_counts(mode):
     packed.has_reduce_scatter = lambda group, device: True  # as on NCCL
+    gather.ThreadPoolExecutor = lambda *args, **kwargs: SameThread()
     few, many, split = operations(8, 2, mode), operations(64, 2, mode), operations(64, 4, mode)
     assert few == many
     assert few.total() < split.total() <= 2 * few.total()
