@@ -47,13 +47,15 @@ def pair(model=Net, cap=2e-4, **hook):
 
 def slow_gathers():
     """So that a reader that does not wait is sure to find the old weights."""
-    start = gather._start
 
-    def late(route):
-        time.sleep(0.02 * (threading.current_thread() is not threading.main_thread()))
-        return start(route)
+    def late(function):
+        def call(*args):
+            time.sleep(0.01 * (threading.current_thread() is not threading.main_thread()))
+            return function(*args)
 
-    gather._start = late
+        return call
+
+    gather._start, packed.Gather.unpack = late(gather._start), late(packed.Gather.unpack)
 
 
 def average(net):
@@ -349,8 +351,23 @@ def same_weights(set_ups, steps=3):
 
 
 def checkpointed(net, x):
-    (weight,) = net.head.parameters()  # it is saved before anything waits for it
+    (weight,) = net.head.parameters()
     return checkpoint(lambda x, w: x @ w.t(), x, weight, use_reentrant=False)
+
+
+class KeepsWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.saved_tensors[0], None
+
+
+def saved_before_it_lands(net, x):
+    return net.head(KeepsWeight.apply(x, *net.head.parameters()))
 
 
 def jagged(net, x):
@@ -364,7 +381,7 @@ def unseen(net, x):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("finish", [checkpointed, jagged, unseen])
+@pytest.mark.parametrize("finish", [checkpointed, saved_before_it_lands, jagged, unseen])
 def test_a_weight_outside_its_module(finish):
     slow_gathers()
     same_weights(pair(lambda: Blocks(finish)))
@@ -558,8 +575,11 @@ def test_a_failure_that_another_thread_met_reaches_the_loop():
         optimizer.wait_for_weights()
 
 
-def wrapped_forward(net):
-    net.forward = types.MethodType(torch.autocast("cpu", enabled=False)(Blocks.forward), net)
+def accelerates_forward(net):
+    from accelerate.utils import convert_outputs_to_fp32
+
+    forward = torch.autocast("cpu", enabled=False)(Blocks.forward)
+    net.forward = types.MethodType(convert_outputs_to_fp32(forward), net)
 
 
 def compiled_elsewhere(net):
@@ -586,7 +606,13 @@ def compiled_closure(net):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "change",
-    [wrapped_forward, compiled_elsewhere, compiled_in_place, compiled_wrappers, compiled_closure],
+    [
+        accelerates_forward,
+        compiled_elsewhere,
+        compiled_in_place,
+        compiled_wrappers,
+        compiled_closure,
+    ],
 )
 def test_it_stays_on(change):
     def model():
