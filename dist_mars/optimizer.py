@@ -22,7 +22,8 @@ from dist_mars.mesh.agreement import together
 from dist_mars.options import DEFAULTS, LATER_OPTIONS, checked_as_new, with_options
 from dist_mars.roster import Roster
 from dist_mars.stored import read, write
-from dist_mars.stored.format import drop_later_defaults, refuse_newer
+from dist_mars.stored.format import drop_later_defaults, upgraded
+from dist_mars.stored.write import ShardOfState
 
 Closure = Callable[[], Any]
 
@@ -55,19 +56,20 @@ class Mars(Optimizer):
 
     def _start(self, groups: list[dict[str, Any]], state: Any, part_of_model: bool) -> None:
         self._roster = Roster(groups, state, part_of_model)
-        self._changes = 0  # steps and loads, so that a copy of the state can tell that it is old
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_part_of_model": self._roster.part_of_model}
+        state = self._roster.saves.watched(self.state)
+        own = {"state": defaultdict(dict, state), "_part_of_model": self._roster.part_of_model}
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = dict(state)
         self._start(own.pop("param_groups"), own.pop("state"), own.pop("_part_of_model", False))
         super().__setstate__(own)
         self.defaults = LATER_OPTIONS | self.defaults
+        self.state.update({k: dict(v) for k, v in self.state.items() if type(v) is ShardOfState})
         for group in self.param_groups:
-            refuse_newer(group)
-        self._complete_groups()
+            group.update(upgraded(group))
 
     def _enter(self, method: str) -> None:
         """Raises if this is the wrong moment to call that method."""
@@ -132,7 +134,6 @@ class Mars(Optimizer):
             self._create_state()
             return None
         self._enter("step")
-        self._changes += 1
         self._complete_groups()
         with torch.set_grad_enabled(self.param_groups[0]["differentiable"]):
             if self.param_groups[0]["exact"]:
@@ -192,6 +193,8 @@ class Mars(Optimizer):
         return loss
 
     def _next_step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
+        if problem := self._roster.saves.problem():
+            raise RuntimeError(problem)
         return self._roster.step_on_grads(cache, settings, scaling)
 
     def _scaling(self, cache: Cache) -> Scaling:
@@ -208,7 +211,17 @@ class Mars(Optimizer):
                 drop_later_defaults(live)
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's, with an entry for every trainable parameter, stepped yet or not."""
+        """As torch's, with an entry for every trainable parameter, stepped yet or not.
+
+        If the state is sharded this is one rank's part, and after it is pickled step() raises.
+        """
+        stored = self.shard_state_dict()
+        if "state" in stored:  # a hook may have taken it out
+            stored["state"] = self._roster.saves.watched(stored["state"])
+        return stored
+
+    def shard_state_dict(self) -> dict[str, Any]:
+        """This rank's part of the state, for a file from each rank. It loads on as many ranks."""
         self._enter("state_dict")
         self._create_state()
         for param in set(self.state) - set(self._roster.params()):
@@ -222,7 +235,7 @@ class Mars(Optimizer):
                 if param in self.state and not self.state[param].get("step", 0):
                     del self.state[param]
         stored = super().state_dict()
-        if "state" in stored:  # a hook may have taken it out
+        if "state" in stored:
             stored["state"] = write.written(stored["state"])
         for group in stored.get("param_groups", ()):
             write.write_group(group)
@@ -234,11 +247,11 @@ class Mars(Optimizer):
         With `to`, only that global rank keeps the tensors, and the others get an empty dict.
         """
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
-        stored = write.gathered(Mars.state_dict(self), keep)  # never one rank's consolidated copy
+        stored = write.gathered(self.shard_state_dict(), keep)
         return stored if keep else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes ours, timm's, ZeRO's and Adam's. On an error, on any rank, nothing changes."""
+        """Takes ours, timm's, ZeRO's and torch's. On an error, on any rank, nothing changes."""
         stored = state_dict.copy()
         before, after = private.load_hooks(self)
         for hook in before:
@@ -256,7 +269,6 @@ class Mars(Optimizer):
                 roster.process_groups(), load, read.describe, "the state", roster.params()
             )
         self._enter("load_state_dict")
-        self._changes += 1
         roster.drop_cache()
         self.state = defaultdict(dict, state)
         for live, group in zip(self.param_groups, groups):

@@ -96,6 +96,8 @@ def checked_as_new(group: Mapping[str, Any]) -> dict[str, Any]:
     values = checked(group)
     if getattr(group["lr"], "is_cpu", True):
         _non_negative("lr", group["lr"])
+    if values.get("cautious_decay") and not values["decoupled_weight_decay"]:
+        raise ValueError("cautious_decay acts on decoupled decay; set decoupled_weight_decay=True")
     return values
 
 

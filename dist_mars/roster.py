@@ -19,7 +19,7 @@ from dist_mars.mesh.comm import comm_of
 from dist_mars.mesh.shard import MeshShard
 from dist_mars.options import as_floats, read_options, refuse_for_part_of_model
 from dist_mars.stored.convert import conform, conformed, is_cut_otherwise
-from dist_mars.stored.write import gathered
+from dist_mars.stored.write import Saves, gathered
 
 # These concern a step as a whole, so all groups must agree on them.
 WHOLE_STEP_OPTIONS = ("max_grad_norm", "exact", "differentiable")
@@ -31,6 +31,7 @@ class Roster:
     def __init__(self, groups: list[dict[str, Any]], state: State, part_of_model: bool) -> None:
         self.groups, self.state, self.part_of_model = groups, state, part_of_model
         self.cache: Cache | None = None
+        self.saves = Saves()
         self.grad_norm: Tensor | None = None
         self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")
 

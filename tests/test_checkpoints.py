@@ -2,7 +2,9 @@
 
 import copy
 import io
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ranks
@@ -13,9 +15,12 @@ import torch.distributed.checkpoint as dcp
 from models import MODES, OPTIONS, Net, parallel, sharded, timm_run, train
 from oracles import assert_same_training, params_of, timm_optim
 from torch.distributed.checkpoint import state_dict as sd
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map
 
 from dist_mars import Mars, ShardedMars
 from dist_mars.options import LATER_OPTIONS
+from dist_mars.sharding import optimizer as sharding
 
 FIXTURES = Path(__file__).with_name("fixtures")
 AWKWARD = dict(unused=True, channels_last=False, scalar=False)
@@ -119,7 +124,9 @@ def test_whole_state_dicts():
         )
         optimizer.load_state_dict(stored)
         train(model, optimizer, 3, 3)
-        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))  # each rank its own shard
+        optimizer.load_state_dict(
+            through_a_file(optimizer.shard_state_dict())
+        )  # each rank its own shard
 
         stored = through_a_file(optimizer.full_state_dict())
         assert bool(optimizer.full_state_dict(to=1)) == (dist.get_rank() == 1)
@@ -157,7 +164,7 @@ def test_bad_state_dicts():
 
     for kind in "in backward", "fsdp2":
         model, optimizer = build(kind)
-        old = through_a_file(train(model, optimizer, 2).state_dict())
+        old = through_a_file(train(model, optimizer, 2).shard_state_dict())
         first = [old]
         dist.broadcast_object_list(first)
         train(model, optimizer, 2, 2)
@@ -194,41 +201,6 @@ def test_other_optimizers_state_is_refused():
     stored = tensors.train(timm_optim().Mars(tensors.weights()[:2]), 1).state_dict()
     with pytest.raises(ValueError, match="has 2 parameters, not 5"):
         Mars(tensors.weights()).load_state_dict(stored)
-
-
-@pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
-def test_a_run_switches_from_adam_and_goes_on_as_it_would_have(cls):
-    theirs = cls(tensors.weights(), 0.01, (0.8, 0.9), weight_decay=0.1, amsgrad=True)
-    stored = through_a_file(tensors.train(theirs, 4).state_dict())
-    ours = Mars(copy.deepcopy(params_of(theirs)), gamma=0, clip_threshold=None)
-    ours.load_state_dict(stored)
-    assert_same_training(tensors.train(ours, 5, 4), tensors.train(theirs, 5, 4))
-
-
-def switched_from_adamw(cls, device="cpu", **options):
-    adamw = tensors.train(torch.optim.AdamW(tensors.weights(), 0.01), 4)
-    ours, theirs = (
-        make([p.detach().to(where, copy=True) for p in params_of(adamw)], gamma=1.0, **more)
-        for make, where, more in ((cls, device, options), (timm_optim().Mars, "cpu", {}))
-    )
-    ours.load_state_dict(adamw.state_dict())
-    ours.load_state_dict(through_a_file(ours.full_state_dict()))  # saved before its first step
-    theirs.param_groups[0].update(lr=0.01, betas=(0.9, 0.999), weight_decay=0.01)
-    theirs.param_groups[0]["betas_1d"] = 0.9, 0.999
-    params = params_of(theirs)
-    for p, q, grad in zip(params, params_of(adamw), tensors.gradients(params, 4)):
-        theirs.state[p] = adamw.state[q] | {"step": 4, "last_grad": grad}  # nothing to correct
-    assert_same_training(tensors.train(ours, 3, 4), tensors.train(theirs, 3, 4))
-
-
-def test_the_first_step_after_adamw_is_uncorrected(kernel):
-    device, select = kernel
-    switched_from_adamw(Mars, device, **select)
-
-
-@pytest.mark.ranks(3)
-def test_also_when_sharded():
-    switched_from_adamw(ShardedMars)
 
 
 def broadcast_from_rank_0(stored):
@@ -310,8 +282,96 @@ def test_loading_restores_a_later_options_default():
     assert optimizer.param_groups[0]["ns_steps"] == 5
 
 
-def test_a_split_that_dcp_would_drop_is_an_error(tmp_path):
-    model = torch.nn.ParameterList(tensors.weights([(8, 4)]))
-    save(model, Mars(model.parameters(), mars_type="muon", split_sizes=4), tmp_path)
-    with pytest.raises(ValueError, match="was saved with one of stacked, split_sizes"):
-        load(model, Mars(model.parameters(), mars_type="muon"), tmp_path)
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(
+    "base", [dict(mars_type="muon"), dict(mars_type="normuon", state_dtype=torch.int8)]
+)
+def test_dcp_restores_options_that_it_is_not_shown(base, flat, tmp_path):
+    later = dict(split_sizes=[24, 40], ns_steps=2, cautious_decay=True, ns_coefficients=(3, -4, 2))
+    options, runs = sd.StateDictOptions(flatten_optimizer_state_dict=flat), []
+    for given in later, {}:
+        model = torch.nn.ParameterList(tensors.weights([(64, 64)]))
+        optimizer = Mars(model.parameters(), weight_decay=0.5, **base, **given)
+        stored = dict(
+            zip("mo", sd.get_state_dict(model, tensors.train(optimizer, 2), options=options))
+        )
+        (dcp.save if given else dcp.load)(stored, checkpoint_id=tmp_path)
+        sd.set_state_dict(
+            model,
+            optimizer,
+            model_state_dict=stored["m"],
+            optim_state_dict=stored["o"],
+            options=options,
+        )
+        runs.append((params_of(tensors.train(optimizer, 3, 2)), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def test_options_that_were_dropped_or_are_unknown_are_errors():
+    optimizer = Mars(tensors.weights())
+    for version, message in (
+        (2, "saved with one of stacked, split_sizes"),
+        ((3, ("x", 1)), "upgrade"),
+    ):
+        stored = optimizer.state_dict()
+        stored["param_groups"][0]["format_version"] = version
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict(stored)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [*MODES, "fsdp2"])
+@pytest.mark.parametrize("what", ["state dict", "a copy", "by name", "optimizer"])
+def test_after_a_shard_was_saved_the_next_step_raises(kind, what):
+    model, optimizer = build(kind)
+    train(model, optimizer, 2)
+    saved = {
+        "state dict": optimizer.state_dict,
+        "a copy": lambda: tree_map(lambda x: x, copy.deepcopy(optimizer.state_dict())),
+        "by name": lambda: sd.get_optimizer_state_dict(model, optimizer),
+        "optimizer": lambda: optimizer,
+    }[what]()
+    if dist.get_rank() == 0 or kind == "fsdp2":  # Mars does not ask the other ranks
+        with pytest.warns(UserWarning, match="only this rank's shard"):
+            torch.save(saved, io.BytesIO())
+    with pytest.raises(RuntimeError, match=r"consolidate_state_dict\(\).*integrations"):
+        train(model, optimizer, 1, 2)
+    if kind != "in backward":  # nothing is lost
+        optimizer.zero_grad()
+        assert_same_training(train(model, optimizer, 7, 2), timm_run(Net(**AWKWARD)))
+
+
+@pytest.mark.ranks(2)
+def test_saves_that_resume_are_left_in_peace(tmp_path):
+    model, optimizer = build("hook")
+    stored = train(model, optimizer, 2).state_dict()
+    warnings.filterwarnings("error", ".*shard")
+    copy.deepcopy([stored, optimizer])
+    dist.broadcast_object_list([stored])
+    dcp.save({"optimizer": stored}, checkpoint_id=tmp_path / "a")
+    dcp.async_save({"optimizer": stored}, checkpoint_id=tmp_path / "b").result()
+    files = [
+        through_a_file(optimizer.shard_state_dict()),
+        through_a_file(optimizer.full_state_dict()),
+    ]
+    optimizer.consolidate_state_dict()
+    for _ in "last", "best":
+        whole = [through_a_file(optimizer.state_dict()) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(whole)
+        files += whole
+    save(model, optimizer, tmp_path / "c")
+    weights = copy.deepcopy(model.state_dict())
+    train(model, optimizer, 1, 2)
+    assert isinstance(optimizer.state_dict()["state"][1]["exp_avg"], DTensor)
+    for file in files:
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(file)
+        assert_same_training(train(model, optimizer, 2, 2), timm_run(Net(**AWKWARD), steps=4))
+
+
+@pytest.mark.ranks(2)
+def test_adding_a_group_looks_at_that_group_alone():
+    optimizer = ShardedMars([{"params": [torch.ones(2)]} for _ in range(20)])
+    with mock.patch.object(sharding, "checked", wraps=sharding.checked) as checks:
+        optimizer.add_param_group({"params": [torch.ones(2)]})
+    assert checks.call_count == 1

@@ -123,7 +123,7 @@ def assert_v2_opened(optimizer, written):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     for ours, theirs in zip(loaded["param_groups"], stored["o"]["param_groups"], strict=True):
         del theirs["state_dtype"]  # it is never loaded
-        assert ours.items() >= theirs.items()
+        assert ours.items() >= (theirs | {"format_version": ours["format_version"]}).items()
     assert_v2_goes_on(optimizer)
 
 

@@ -89,6 +89,11 @@ COLUMN_OF = {buffer.key: buffer.column for buffer in _ALL}
 CODED_DTYPES = {b.key: b.dtype for b in _ALL if b.key.endswith(("_codes", "_scales"))}
 
 
+def divisors() -> list[str]:
+    """The buffers that the momentum is divided by."""
+    return ["exp_avg_sq", "exp_inf"]
+
+
 def plain_key(key: str) -> str:
     """Of the buffer that codes or scales stand for."""
     return key.removesuffix("_codes").removesuffix("_scales")

@@ -60,6 +60,14 @@ def in_checkpoint_helper() -> bool:
     return _caller("torch.distributed.checkpoint.state_dict") is not None
 
 
+def in_transfer() -> bool:
+    """Whether torch is pickling something only to hand it to another process.
+
+    If that is not found, a shard that travels this way counts as saved, and the next step says so.
+    """
+    return any(_caller(f"torch.distributed.{name}") for name in ("checkpoint", "distributed_c10d"))
+
+
 def report_overflow(optimizer: torch.optim.Optimizer, overflow: Tensor) -> None:
     """Tells the GradScaler that is stepping `optimizer` of an overflow on another rank.
 

@@ -258,12 +258,12 @@ def is_tracing() -> bool:
     return proxy is not None or pre_dispatch > 0 or torch.jit.is_tracing()
 
 
-def register_dict_class(cls: type) -> None:
-    """Lets tree_map and its like look inside a subclass of dict."""
+def register_dict_class(cls: type, attribute: str) -> None:
+    """Lets tree_map and its like look inside a dict subclass, which takes `attribute` second."""
     torch.utils._pytree.register_pytree_node(
         cls,
-        lambda tree: (list(tree.values()), list(tree)),
-        lambda values, keys: cls(zip(keys, values)),
+        lambda tree: (list(tree.values()), (list(tree), getattr(tree, attribute))),
+        lambda values, context: cls(zip(context[0], values), context[1]),
     )
 
 

@@ -7,7 +7,7 @@ from dist_mars.algorithm import preconditioners, update
 from dist_mars.algorithm.clip import apply_limits, global_norm
 from dist_mars.algorithm.codes import decoded
 from dist_mars.algorithm.rule import Rule, rule_for
-from dist_mars.algorithm.state import as_real, needed_buffers, new_step
+from dist_mars.algorithm.state import Buffer, as_real, divisors, needed_buffers, new_step
 from dist_mars.options import Options
 
 
@@ -23,10 +23,11 @@ def scripted_step(
             raise RuntimeError("MARS does not support sparse gradients")
         if grads[i].shape != param.shape:
             raise ValueError("got a gradient whose shape is not its parameter's")
-        if param not in state:
+        buffers = needed_buffers(param, rules[i], o, False)
+        if param not in state or _lacks_divisor(state[param], buffers):
             state[param] = {"step": new_step(param)}
         entry = {"step": state[param]["step"]}
-        for buffer in needed_buffers(param, rules[i], o, False):
+        for buffer in buffers:
             if buffer.key not in state[param]:
                 shape = buffer.shape
                 like = param if shape is None else param.new_empty(shape)
@@ -41,6 +42,14 @@ def scripted_step(
     for i, param in enumerate(params):
         _apply(as_real(param.detach()), as_real(grads[i]), entries[i], rules[i], sums[i], o)
     return global_norm(sums, None), ~kept.all()
+
+
+def _lacks_divisor(entry: dict[str, Tensor], buffers: list[Buffer]) -> bool:
+    """Such a tensor starts afresh, as in stored/convert.py."""
+    for buffer in buffers:
+        if buffer.key.replace("_codes", "") in divisors() and buffer.key not in entry:
+            return True
+    return False
 
 
 def _apply(

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ class ShardedMars(Mars, Joinable):
         self._awaits_group = group is None
         self._hook: DdpHook | None = None
         self._replicas = Replicas()
-        self._consolidated: tuple[dict[str, Any], int] = {}, 0
+        self._consolidated: dict[Any, Any] = {}
 
     def _shard_late(self) -> None:
         """If the process group has come after the constructor."""
@@ -100,6 +101,8 @@ class ShardedMars(Mars, Joinable):
     def _enter(self, method: str) -> None:
         if method == "step":
             self._shard_late()
+        if method not in ("zero_grad", "state_dict", "unregister_ddp"):
+            self._consolidated = {}
         if method != "zero_grad":
             self.wait_for_weights()
         if self._reducer is not None:
@@ -110,8 +113,9 @@ class ShardedMars(Mars, Joinable):
     def _next_step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
         if self._reducer is not None:
             return self._reducer.next_step(cache, settings, scaling)
-        if isinstance(self._roster, ShardedRoster):
-            self._replicas.check(cache.params, self._roster.process_group)
+        if isinstance(roster := self._roster, ShardedRoster):
+            checks.meet(cache.params[0].device, roster.process_group, roster.saves.problem())
+            self._replicas.check(cache.params, roster.process_group)
         return super()._next_step(cache, settings, scaling)
 
     def register_ddp(
@@ -183,43 +187,44 @@ class ShardedMars(Mars, Joinable):
             self._roster.wait_for_weights()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Call it on every rank; the next state_dict() on global rank `to` is then whole.
+        """Call it on every rank; state_dict() on global rank `to` is then whole, until a step.
 
         This is ZeroRedundancyOptimizer's way, which Lightning follows by itself.
         """
-        self._consolidated = self.full_state_dict(to), self._changes
+        self._consolidated = self.full_state_dict(to).get("state", {})
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's shard, as DTensors, unless it has just been consolidated."""
-        (whole, when), self._consolidated = self._consolidated, ({}, 0)
-        current = whole and when == self._changes
-        return super().state_dict() | ({"state": whole["state"]} if current else {})
+        """This rank's shard, as DTensors, unless it has been consolidated since the last step."""
+        stored = super().state_dict()
+        # torch's helpers need the same form on every rank.
+        if self._consolidated and not introspection.in_checkpoint_helper():
+            stored["state"] = {key: copy(entry) for key, entry in self._consolidated.items()}
+        return stored
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        groups = len(self.param_groups)
+        known = len(self.param_groups)
         try:
-            self._on_all_ranks(
-                lambda: Mars.add_param_group(self, param_group), self._roster.params()
-            )
+            first = [group["params"] for group in self.param_groups[:1]]
+            self._on_all_ranks(lambda: Mars.add_param_group(self, param_group), first, known)
         except ValueError:
-            del self.param_groups[groups:]
+            del self.param_groups[known:]
             raise
 
-    def _on_all_ranks(self, change: Callable[[], None], params: Any) -> None:
-        """Makes `change`, then compares the ranks' parameters and options."""
+    def _on_all_ranks(self, change: Callable[[], None], params: Any, start: int = 0) -> None:
+        """Makes `change`, then compares the ranks' groups from `start` on."""
         if self._agreeing:  # the constructor compares once, when it has all its groups
             change()
             return
         self._agreeing = True
         try:
             groups = self._roster.process_groups()
-            together(groups, change, lambda _: self._describe(), DIFFERENCE, params)
+            together(groups, change, lambda _: self._describe(start), DIFFERENCE, params)
         finally:
             self._agreeing = False
 
-    def _describe(self) -> list[str]:
+    def _describe(self, start: int = 0) -> list[str]:
         lines = []
-        for i, group in enumerate(self.param_groups):
+        for i, group in enumerate(self.param_groups[start:], start):
             options = as_floats(LATER_OPTIONS | checked(group))
             lines += [f"{name}={value!r} in group {i}" for name, value in options.items()]
             names = group.get("param_names", range(len(group["params"])))

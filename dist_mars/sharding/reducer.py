@@ -178,7 +178,7 @@ class Reducer:
     def next_step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
         """Ends the iteration, also when it raises for a misuse."""
         self.enter("step")
-        problem = self._find_misuse(cache, settings)
+        problem = self.roster.saves.problem() or self._find_misuse(cache, settings)
         self.grads.stepped = True
         checks.meet(cache.params[0].device, self.roster.process_group, problem)
         return self._step(cache, settings, scaling)

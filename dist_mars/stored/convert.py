@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from dist_mars.algorithm import codes
 from dist_mars.algorithm.clip import no_gradient
 from dist_mars.algorithm.precision import noise_for
-from dist_mars.algorithm.state import CODED_DTYPES, COLUMN_OF, Buffer, new_step, plain_key
+from dist_mars.algorithm.state import CODED_DTYPES, COLUMN_OF, Buffer, divisors, new_step, plain_key
 from dist_mars.compat import private
 from dist_mars.engine.cache import State
 from dist_mars.engine.shard import Shard
@@ -38,6 +38,12 @@ def conformed(
 
     State arrives in any form: timm's, a wrapper's, or our own from before the model moved.
     """
+    held = {plain_key(key) for key in entry if key in COLUMN_OF}
+    if "exp_avg" in held and {plain_key(buffer.key) for buffer in buffers} & set(divisors()) - held:
+        # An old momentum over a new divisor has no bound, so the tensor starts afresh.
+        entry = {
+            k: v for k, v in entry.items() if k == "remainder" or k not in ("step", *COLUMN_OF)
+        }
     # Wrappers such as Lookahead keep their own keys beside ours.
     result = {name: value for name, value in entry.items() if name not in COLUMN_OF}
     step, fresh = entry.get("step", 0), new_step(shard.weight)
@@ -70,7 +76,7 @@ def _recoded(
     plain = conformed(entry, shard, [Buffer(key, torch.float32, True, "") for key in coded])
     values = {key: private.local(plain[key]).contiguous() for key in coded}
     noise = noise_for(values["exp_avg"], shard.place(coded=True), step)
-    if "exp_inf" in values:  # a new one is 0, and the first moment is stored over it
+    if "exp_inf" in values:  # before a step it is 0, and the first moment is stored over it
         values["exp_inf"] = values["exp_inf"].clamp(min=2.0**-64)
     new = codes.encoded(values, codes.row_dim(list(shard.param.shape)), noise)
     if "last_grad" in values:  # the mark for none must come through exactly

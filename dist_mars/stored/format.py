@@ -7,8 +7,6 @@ import torch
 
 from dist_mars.options import LATER_OPTIONS, checked
 
-FORMAT_VERSION = 2
-
 
 def drop_later_defaults(group: dict[str, Any]) -> None:
     """dcp.load demands every key that it is shown, and older checkpoints lack these."""
@@ -17,15 +15,27 @@ def drop_later_defaults(group: dict[str, Any]) -> None:
             del group[name]
 
 
-def version_for(group: Mapping[str, Any]) -> int:
-    """The oldest that holds this group, so that older releases read all that they can."""
-    later = group.get("state_dtype") in (torch.int8, "int8") or group.get("mars_type") == "normuon"
-    return 2 if later or LATER_OPTIONS.keys() & group.keys() else 1
+def version_for(group: Mapping[str, Any]) -> int | tuple:
+    """The oldest that holds this group, so that older releases read all that they can.
+
+    dcp.load reads only the keys that it is shown, so version 3 has the later options in here too.
+    """
+    if later := checked({name: group[name] for name in LATER_OPTIONS if name in group}):
+        return 3, *later.items()
+    coded = group.get("state_dtype") in (torch.int8, "int8")
+    return 2 if coded or group.get("mars_type") == "normuon" else 1
 
 
-def refuse_newer(group: Mapping[str, Any]) -> None:
-    if (version := group.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
+def upgraded(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group that we wrote, with every later option. Its version is worked out at each save."""
+    stored = group.get("format_version", 1)
+    version, *pairs = stored if isinstance(stored, (tuple, list)) else [stored]
+    known = (
+        version == 3 and dict(pairs).keys() <= LATER_OPTIONS.keys() if pairs else version in (1, 2)
+    )
+    if not known:
         raise ValueError(
-            f"the optimizer state has format version {version!r}, but this dist-mars reads "
-            f"up to version {FORMAT_VERSION}. A newer release wrote it: upgrade dist-mars."
+            f"the optimizer state has format version {stored!r}, which this dist-mars cannot read. "
+            "A newer release wrote it: upgrade dist-mars."
         )
+    return LATER_OPTIONS | dict(pairs) | dict(group) | {"format_version": 1}

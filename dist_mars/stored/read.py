@@ -13,7 +13,8 @@ from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked
 from dist_mars.stored.convert import conformed, is_cut_otherwise
-from dist_mars.stored.format import refuse_newer, version_for
+from dist_mars.stored.format import upgraded, version_for
+from dist_mars.stored.torch_optim import rule_of, translated_entry, translated_group
 
 Group = dict[str, Any]
 
@@ -23,17 +24,14 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
     for key in ("state", "param_groups"):
         if key not in stored:
             raise ValueError(f"this is not an optimizer's state dict: it has no {key!r}")
-    for group in stored["param_groups"]:
-        refuse_newer(group)
-    # The rate is left to the next step: it may never be used.
-    options = [checked({k: v for k, v in g.items() if k != "lr"}) for g in stored["param_groups"]]
-    if len(options) != len(live):
+    written_groups = [upgraded(g) if "format_version" in g else g for g in stored["param_groups"]]
+    if len(written_groups) != len(live):
         raise ValueError(
             "loaded state dict has a different number of parameter groups: "
-            f"{len(options)}, not {len(live)}"
+            f"{len(written_groups)}, not {len(live)}"
         )
     groups = []
-    for index, (ours, theirs) in enumerate(zip(live, stored["param_groups"])):
+    for index, (ours, theirs) in enumerate(zip(live, written_groups)):
         if len(ours["params"]) != len(theirs["params"]):
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of "
@@ -41,21 +39,18 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
                 f"not {len(ours['params'])}"
             )
         kept = {name: ours[name] for name in ("params", *EXECUTION_OPTIONS)}
-        if _from_adam(theirs):
-            options[index]["betas_1d"] = options[index]["betas"]
-        if "format_version" in theirs:  # ours, which leaves out a later option at its default
-            if theirs["format_version"] > version_for(theirs):
+        if (written := stored["param_groups"][index]).get("format_version") == 2:
+            if version_for(written) == 1:
                 raise ValueError(
                     f"group {index} was saved with one of {', '.join(LATER_OPTIONS)}. dcp.load "
                     "reads these only where they are set, so build the optimizer as before"
                 )
-            ours = ours | LATER_OPTIONS
-        groups.append(ours | deepcopy({**theirs, **options[index]}) | kept)
+        elif rule_of(theirs):
+            theirs = translated_group(theirs, ours)
+        # The rate is left to the next step: it may never be used.
+        options = checked({key: value for key, value in theirs.items() if key != "lr"})
+        groups.append(ours | deepcopy({**theirs, **options}) | kept)
     return groups
-
-
-def _from_adam(group: Group) -> bool:
-    return "gamma" not in group and "amsgrad" in group and "betas" in group
 
 
 def loaded_state(
@@ -75,20 +70,21 @@ def loaded_state(
             buffers = settings.buffers(shard, index)
             try:
                 entry = _as_stored(entry or {}, live.get(param, {}))
+                entry = dict(translated_entry(entry)) if rule_of(theirs) else entry
                 if is_cut_otherwise(entry, shard):  # the caller mends that, once all ranks agree
                     state[param] = entry
                     continue
                 needed = {"step", *(plain_key(b.key) for b in buffers if b.must_be_stored)}
                 held = {plain_key(key) for key in entry if isinstance(key, str)}
-                # Adam has neither. A new prev_param is the weight, which corrects nothing.
-                made = {"last_grad", "prev_param"} - held if _from_adam(theirs) else set()
+                # What only our rules have is made. A new prev_param corrects nothing.
+                made = needed - held - {"step", "exp_avg"} if rule_of(theirs) else set()
                 missing = needed - held - made
                 if missing:
                     raise ValueError(f"it lacks {', '.join(sorted(missing))}")
                 # torch.distributed.checkpoint loads in place and hands our own tensors back.
                 ours = all(entry.get(name) is live.get(param, {}).get(name) for name in COLUMN_OF)
                 state[param] = conformed(entry, shard, buffers, copy=not ours)
-                if "last_grad" in made & needed:
+                if "last_grad" in made:
                     _forget_last_grad(state[param])
             except ValueError as error:
                 raise ValueError(f"cannot load the state of parameter {key!r}: {error}") from None

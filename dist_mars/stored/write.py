@@ -11,36 +11,67 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import introspection, private
-from dist_mars.engine.shard import NOT_A_SHARD
 from dist_mars.mesh.shard import whole
 from dist_mars.stored.format import drop_later_defaults, version_for
 
+SAVED_A_SHARD = (
+    "a checkpoint was written with only this rank's shard of the optimizer's state, and cannot be "
+    "resumed from. Call consolidate_state_dict() or full_state_dict() on every rank before you "
+    "save, or use torch.distributed.checkpoint. Under the Hugging Face Trainer, Lightning or "
+    "accelerate, dist_mars.integrations does that. For a file from each rank, save "
+    "shard_state_dict()."
+)
+
+
+class Saves:
+    """An optimizer's note that a shard of its state was pickled."""
+
+    _of_a_shard = False
+
+    def problem(self) -> str | None:
+        """Tells once."""
+        found, self._of_a_shard = self._of_a_shard, False
+        return SAVED_A_SHARD if found else None
+
+    def watched(self, state: Mapping[Any, Any]) -> dict[Any, Any]:
+        """By the entries, since wrappers rebuild the dict around them."""
+        return {k: ShardOfState(v, self) if _is_shard(v) else v for k, v in state.items()}
+
 
 class ShardOfState(dict):
-    """The "state" of a state dict that is one rank's. Pickled alone, it cannot be resumed from."""
+    """A parameter's entry on one rank. Pickled alone, it cannot be resumed from."""
+
+    def __init__(self, entry: Any = (), saves: Saves | None = None) -> None:
+        super().__init__(entry)
+        self.saves = saves or Saves()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        warnings.warn(
-            "this optimizer state dict holds only this rank's shard, so a resume needs such a "
-            f"file from every rank, and as many ranks. {NOT_A_SHARD}",
-            stacklevel=2,
-        )
+        # To raise here would lose the weights too: torch.save has emptied the older file.
+        if _is_shard(self) and not introspection.in_transfer():
+            if not self.saves._of_a_shard:
+                warnings.warn(SAVED_A_SHARD, stacklevel=2)
+            self.saves._of_a_shard = True
         return OrderedDict, (), None, None, iter(self.items())  # which weights_only can read
 
     def __copy__(self) -> "ShardOfState":
-        return ShardOfState(self)
+        return ShardOfState(self, self.saves)
 
     def __deepcopy__(self, memo: dict) -> "ShardOfState":
-        return ShardOfState({key: deepcopy(value, memo) for key, value in self.items()})
+        return ShardOfState(deepcopy(dict(self), memo), self.saves)
 
 
-private.register_dict_class(ShardOfState)
+private.register_dict_class(ShardOfState, "saves")
+
+
+def _is_shard(entry: Any) -> bool:
+    values = entry.values() if isinstance(entry, dict) else ()
+    return any(isinstance(value, DTensor) and value.device_mesh.size() > 1 for value in values)
 
 
 def written(state: Mapping[Any, Any]) -> dict[Any, Any]:
     """`state`, by position, as it goes into a state dict."""
-    spread = [value for value in private.leaves(state) if isinstance(value, DTensor)]
-    for_collectives = bool(spread) or introspection.in_checkpoint_helper()
+    spread = any(isinstance(value, DTensor) for value in private.leaves(state))
+    for_collectives = spread or introspection.in_checkpoint_helper()
 
     def entry(values: Any) -> Any:
         remainder = values.get("remainder") if isinstance(values, dict) else None
@@ -48,8 +79,7 @@ def written(state: Mapping[Any, Any]) -> dict[Any, Any]:
             return values | {"remainder": remainder.int()}  # neither NCCL nor gloo has int16
         return values
 
-    partial = any(value.device_mesh.size() > 1 for value in spread)
-    return (ShardOfState if partial else dict)({key: entry(v) for key, v in state.items()})
+    return {key: entry(values) for key, values in state.items()}
 
 
 def write_group(group: dict[str, Any]) -> None:

@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import io
-import warnings
 import weakref
 from collections import defaultdict
 
@@ -11,7 +9,6 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from models import HOOKS, OPTIONS, Net, batch, loss_of, parallel, sharded, timm_run, train
 from oracles import assert_near, assert_same_training, timm_optim, whole
 from torch import nn
@@ -265,24 +262,6 @@ def built_early(rank, folder):
 
 def test_built_before_the_process_group():
     ranks.run(2, built_early, backend=None)
-
-
-@pytest.mark.ranks(2)
-def test_pickling_a_shard_warns(tmp_path):
-    ddp, optimizer = sharded("hook")
-    stored, file = train(ddp, optimizer, 1).state_dict(), io.BytesIO()
-    for saved in stored, {"optimizer": dict(copy.deepcopy(stored))}:
-        with pytest.warns(UserWarning, match="shard.*full_state_dict"):
-            torch.save(saved, file)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*shard")
-        copy.deepcopy(stored)
-        dcp.save({"optimizer": stored}, checkpoint_id=tmp_path / "a")
-        dcp.async_save({"optimizer": stored}, checkpoint_id=tmp_path / "b").result()
-        torch.save(optimizer.full_state_dict(), file)
-        optimizer.consolidate_state_dict()
-        if dist.get_rank() == 0:
-            torch.save(optimizer.state_dict(), file)
 
 
 @pytest.mark.ranks(2)

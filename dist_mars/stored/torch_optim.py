@@ -1,0 +1,52 @@
+"""The groups and state of torch's own optimizers, as the rule that they follow here."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from dist_mars.options import DEFAULTS
+
+_MUON_ONLY = ("momentum", "nesterov", "adjust_lr_fn", "eps")
+
+
+def rule_of(group: Mapping[str, Any]) -> str | None:
+    """The mars_type of the torch optimizer that wrote `group`, if it is one whose rule we have."""
+    if "gamma" in group:
+        return None
+    if "adjust_lr_fn" in group:
+        return "muon" if group["adjust_lr_fn"] == "match_rms_adamw" else "shampoo"
+    if "betas" in group and "amsgrad" in group:
+        return "adamw"
+    # NAdam and RAdam have the last of these keys, and SparseAdam lacks the second.
+    adamax = {"betas", "differentiable"} <= group.keys() and "decoupled_weight_decay" not in group
+    return "adamax" if adamax else None
+
+
+def translated_group(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+    """Also has what their rule implies, such as no clip: the moments were made without one."""
+    rule, group = rule_of(theirs), dict(theirs) | {"clip_threshold": None, "betas_1d": None}
+    if ours["clip_threshold"] not in (None, DEFAULTS["clip_threshold"]):
+        warnings.warn(
+            f"clip_threshold={ours['clip_threshold']} would shrink the steps, since the loaded "
+            "moments were made without it. It is now None; to clip, use max_grad_norm.",
+            stacklevel=2,
+        )
+    if rule == "adamax":
+        group["decoupled_weight_decay"] = False
+        if ours["mars_type"] in ("adamw", "adamax"):
+            group |= {"mars_type": rule, "optimize_1d": True}
+    elif rule != "adamw":
+        group = {key: value for key, value in group.items() if key not in _MUON_ONLY}
+        group |= {"betas": (theirs["momentum"], ours["betas"][1]), "decoupled_weight_decay": True}
+        if theirs["nesterov"] and not ours["gamma"]:
+            group["gamma"] = 1 - theirs["momentum"]
+        if ours["mars_type"] in ("adamw", "muon", "shampoo"):
+            group["mars_type"] = rule
+    return group
+
+
+def translated_entry(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With Muon's buffer as both, the correction goes on as Nesterov momentum would."""
+    if (buffer := entry.get("momentum_buffer")) is None:
+        return entry
+    return {"step": 1, "exp_avg": buffer, "last_grad": buffer}
