@@ -1,9 +1,11 @@
 """ShardedMars under accelerate."""
 
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import OPTIMIZER_NAME
 from torch import nn
 from torch.optim import Optimizer
 
@@ -16,9 +18,9 @@ def enable_sharded_mars(
 ) -> None:
     """Switches on the hook, and makes `accelerator.save_state` write the whole state.
 
-    Call it, and `save_state`, on every rank. `model` and `optimizer` are what
-    `accelerator.prepare` returned. `flags` are those of ShardedMars.register_ddp. With another
-    optimizer it does nothing.
+    `load_state` then puts only this rank's shard on its device. Call all three on every rank.
+    `model` and `optimizer` are what `accelerator.prepare` returned. `flags` are those of
+    ShardedMars.register_ddp. With another optimizer it does nothing.
     """
     common.checked(flags)
     sharded = unwrapped(optimizer)
@@ -35,7 +37,13 @@ def enable_sharded_mars(
         each_node = accelerator.project_configuration.save_on_each_node
         common.consolidate(sharded, writes=each_node and accelerator.is_local_main_process)
 
+    def mapping() -> AbstractContextManager:
+        # Only our file: another optimizer may keep the tensors that it is given.
+        places = [i for i, o in enumerate(accelerator._optimizers) if unwrapped(o) is sharded]
+        return common.mapping(*(f"{OPTIMIZER_NAME}{f'_{i}' if i else ''}.bin" for i in places))
+
     accelerator.register_save_state_pre_hook(consolidate)
+    common.wrap(accelerator, "load_state", mapping, ExitStack())
     end_training = accelerator.end_training
 
     def land_and_end() -> None:  # it destroys the process group

@@ -2,10 +2,12 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -81,14 +83,22 @@ def overridden(
     return set().union(*gather_objects(ours, [ddp.process_group], list(ddp.parameters())).values())
 
 
-def reading(ddp: DistributedDataParallel, undo: ExitStack) -> Callable[[], AbstractContextManager]:
-    """Makes contexts in which any rank may read any gradient. Call it on every rank."""
-    hook, ranks = hook_of(ddp), dist.get_process_group_ranks(ddp.process_group)
-    # The hosts vote among themselves, so that no GPU is awaited.
+def hosts_of(group: Any, device: torch.device, undo: ExitStack) -> Any:
+    """The same ranks on gloo, where they can vote without waiting for a GPU."""
+    ranks = dist.get_process_group_ranks(group)
     hosts: Any = dist.new_group(
-        ranks, backend="gloo", use_local_synchronization=len(ranks) < dist.get_world_size()
+        ranks,
+        private.timeout_of(group, device),
+        backend="gloo",
+        use_local_synchronization=len(ranks) < dist.get_world_size(),
     )
     undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group(hosts))
+    return hosts
+
+
+def reading(ddp: DistributedDataParallel, undo: ExitStack) -> Callable[[], AbstractContextManager]:
+    """Makes contexts in which any rank may read any gradient. Call it on every rank."""
+    hook, hosts = hook_of(ddp), hosts_of(ddp.process_group, ddp.device, undo)
     return lambda: (
         hook.reducer.grads.gathering_on_demand(hosts) if hook and hook.reducer else nullcontext()
     )
@@ -113,6 +123,25 @@ def replace(owner: Any, name: str, method: Callable[..., Any], undo: ExitStack) 
     setattr(owner, name, method)
 
 
+@contextmanager
+def mapping(*names: str) -> Iterator[None]:
+    """In here, torch.load maps files of these names into the CPU's memory, whatever it is told.
+
+    The frameworks would read all of the state onto every GPU. From a map, a rank copies only its
+    shard, and the ranks of a node share the pages.
+    """
+    load = torch.load
+
+    def mapped(f: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(f, (str, Path)) and Path(f).name in names:
+            kwargs = {"mmap": True, **kwargs, "map_location": "cpu"}
+        return load(f, *args, **kwargs)
+
+    with ExitStack() as undo:
+        replace(torch, "load", mapped, undo)
+        yield
+
+
 def finish(optimizer: ShardedMars) -> None:
     """Leaves a plain model with nothing in flight, which can be moved, exported or wrapped anew."""
     optimizer.zero_grad()
@@ -120,5 +149,5 @@ def finish(optimizer: ShardedMars) -> None:
 
 
 def consolidate(optimizer: ShardedMars, writes: bool) -> None:
-    """Call it on every rank. The next state_dict() is whole on rank 0 and each that `writes`."""
+    """Call it on every rank. state_dict() is then whole on rank 0 and each that `writes`."""
     optimizer.consolidate_state_dict(dist.get_rank() if writes and dist.is_initialized() else 0)

@@ -1,12 +1,13 @@
 """ShardedMars under the Hugging Face Trainer."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer import OPTIMIZER_NAME
 
 from dist_mars.compat import introspection
 from dist_mars.integrations import common
@@ -25,6 +26,12 @@ class ShardedMarsCallback(TrainerCallback):
 
     def __init__(self, **flags: Any) -> None:
         self._flags, self._undo = common.checked(flags), ExitStack()
+
+    def on_init_end(self, *_: Any, **kwargs: Any) -> None:
+        # The only event before a resume loads the optimizer.
+        trainer = introspection.calling_instance(Trainer)
+        load = trainer._load_optimizer_and_scheduler
+        trainer._load_optimizer_and_scheduler = partial(_load_shard, trainer, load)
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         self._undo.close()  # a run that raised had no end
@@ -61,6 +68,12 @@ class ShardedMarsCallback(TrainerCallback):
 
 def _grad_norm(model: nn.Module, grad_norm: None = None) -> Tensor:
     return nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+
+
+def _load_shard(trainer: Trainer, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    ours = isinstance(unwrapped(trainer.optimizer), ShardedMars)
+    with common.mapping(OPTIMIZER_NAME) if ours else nullcontext():
+        load(*args, **kwargs)
 
 
 def _save_whole(trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.integrations import common
@@ -28,18 +30,54 @@ def _callback_classes() -> list[Any]:
     return classes or importlib.import_module("lightning.pytorch").Callback  # for its error
 
 
+class _Requeue:
+    """Holds back Lightning's save on Slurm's signal until the ranks can make it together.
+
+    The signal finds each rank at another place, where it could not join a gather.
+    """
+
+    def __init__(self, trainer: Any, undo: ExitStack) -> None:
+        connector = trainer._signal_connector
+        self._save_and_requeue = connector._slurm_sigusr_handler_fn
+        self._signal = trainer.strategy.cluster_environment.requeue_signal
+        self._hosts = common.hosts_of(dist.group.WORLD, trainer.strategy.root_device, undo)
+        # Counts, so that a rank which hears of a signal late does not cause a second save.
+        self._heard = self._served = 0
+        common.replace(connector, "_slurm_sigusr_handler_fn", self._hear, undo)
+
+    def _hear(self, *_: Any) -> None:
+        self._heard += 1
+
+    def serve(self) -> None:
+        """Call it on every rank, between steps."""
+        heard = torch.tensor(self._heard, device="cpu")
+        dist.all_reduce(heard, dist.ReduceOp.MAX, self._hosts)
+        if heard > self._served:
+            self._served = int(heard)
+            self._save_and_requeue(self._signal, None)
+
+
 class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
-    """Switches on the hook. With another optimizer it does nothing.
+    """Switches on the hook, and moves the save on Slurm's signal to the end of the step.
 
     `flags` are those of ShardedMars.register_ddp. In GRADIENT_HOOKS, the module and other
-    callbacks may read gradients in any way.
+    callbacks may read gradients in any way. With another optimizer it does nothing.
     """
 
     def __init__(self, **flags: Any) -> None:
         self._flags, self._undo = common.checked(flags), ExitStack()
+        self._requeue: _Requeue | None = None
+        self._steps_before_batch = 0
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._undo.close()
+        if (
+            _sharded(trainer)
+            and trainer.world_size > 1
+            and getattr(trainer.strategy.cluster_environment, "auto_requeue", False)
+        ):
+            self._requeue = _Requeue(trainer, self._undo)
+            self._undo.callback(setattr, self, "_requeue", None)
         for optimizer in _sharded(trainer):
             if ddp := common.start_hook(
                 optimizer, trainer.strategy.model or pl_module, **self._flags
@@ -77,7 +115,17 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
         common.wrap(plugin, "_after_closure", before_step, undo)
         common.wrap(plugin, "_clip_gradients", before_clip, undo)
 
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._steps_before_batch = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        # Not during accumulation: a checkpoint holds no gradients.
+        if self._requeue and trainer.global_step > self._steps_before_batch:
+            self._requeue.serve()
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._requeue:
+            self._requeue.serve()
         for optimizer in _sharded(trainer):
             common.finish(optimizer)
 

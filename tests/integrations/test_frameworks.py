@@ -6,8 +6,10 @@ resumes what they saved.
 
 import contextlib
 import copy
+import gc
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import warnings
@@ -26,13 +28,14 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_mars import Mars, ShardedMars
 from dist_mars.integrations import common
 from dist_mars.sharding import grads, reducer
-from dist_mars.sharding.mean_grad import MeanGrad
+from dist_mars.sharding.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.roster import Mode
 
 STEPS, CLIP = 4, 0.5
 # The first step overflows fp16, and the next ones do not.
 SCALER = dict(init_scale=2.0**24, backoff_factor=2.0**-18)
 OVERLAPPED = dict(flags=dict(overlap_gather=True, shard_grads=False))
+SAVED_A_SHARD = r"consolidate_state_dict\(\).*dist_mars\.integrations"
 IN_BACKWARD = dict(flags=dict(step_in_backward=True))
 
 
@@ -125,7 +128,7 @@ def check_two_ranks(fit, variants):
     with hook_runs():
         assert_same_run(fit(ShardedMars, "ours"), expected)
     for saved in "ours", "plain":
-        with hook_runs():
+        with hook_runs(), watch_loads():
             assert_same_run(fit(ShardedMars, "resumed", saved), expected)
     for variant in variants:
         fp16 = variant.get("precision") == "fp16"
@@ -255,7 +258,9 @@ def hugging_face(folder):
         fit(ShardedMars, "refused", enable_jit_checkpoint=True)
     trainer = build(ShardedMars, "rank 0 alone")
     trainer.remove_callback(ShardedMarsCallback)
-    trainer.train()
+    with pytest.raises(RuntimeError, match=SAVED_A_SHARD):
+        trainer.train()
+    assert trainer.state.global_step == 2
     dist.barrier()
     with pytest.raises(ValueError, match=r"another rank's shard.*full_state_dict"):
         fit(ShardedMars, "refused", "rank 0 alone")
@@ -276,6 +281,33 @@ def watch_saves(name, written):
         yield
 
 
+@contextlib.contextmanager
+def watch_loads():
+    """The whole state must stay on the CPU, also if it was written from a GPU."""
+    load, places = torch.load, []
+
+    def watched(file, *args, **kwargs):
+        stored = load(file, *args, **kwargs)
+        if "param_groups" in stored:
+            places.append((kwargs["map_location"], kwargs.get("mmap")))
+        elif "optimizer_states" in stored:  # Lightning's own choice: a storage stays as it is read
+            assert kwargs["map_location"](file, "cuda:0") is file
+            places.append(("cpu", True))
+        return stored
+
+    with mock.patch.object(torch, "load", watched):
+        yield
+        assert torch.load is watched
+    assert places == [("cpu", True)]
+
+
+def assert_not_mapped(folder):
+    """A tensor that still lay in a file would break when the next save replaces that."""
+    gc.collect()
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps") as maps:
+        assert str(folder) not in maps.read()
+
+
 def as_two_nodes(wanted):
     from accelerate.state import PartialState
 
@@ -289,7 +321,7 @@ def accelerate(folder):
 
     from dist_mars.integrations.accelerate import enable_sharded_mars
 
-    def fit(cls, name, resume=None, precision=None, each_node=False, flags=None):
+    def fit(cls, name, resume=None, precision=None, each_node=False, flags=None, enable=True):
         forget_accelerator()
         accelerator = Accelerator(
             cpu=True,
@@ -304,9 +336,11 @@ def accelerate(folder):
         if cls is ShardedMars and world() > 1:
             with pytest.raises(ValueError, match=r"accelerator\.prepare returned"):
                 enable_sharded_mars(accelerator, net, optimizer)
-        enable_sharded_mars(accelerator, model, optimizer, **flags or {})
+        if enable:
+            enable_sharded_mars(accelerator, model, optimizer, **flags or {})
         if resume:
             accelerator.load_state(folder / resume)
+            assert_not_mapped(folder / resume)
         for i in range(STEPS if resume else 0, 2 * STEPS):
             with accelerator.accumulate(model):
                 accelerator.backward(loss_of(model, *micro_batch(i), i))
@@ -315,6 +349,10 @@ def accelerate(folder):
                     if accelerator.is_main_process:
                         assert f"{norm:.4f}"  # on one rank alone
                     norms.append(norm.item())
+                if not enable and i == STEPS + 1:  # the first step after the save
+                    with pytest.raises(RuntimeError, match=SAVED_A_SHARD):
+                        optimizer.step()
+                    return None
                 optimizer.step()
                 optimizer.zero_grad()
             if i == STEPS - 1:
@@ -333,6 +371,19 @@ def accelerate(folder):
     with watch_saves("optimizer.bin", written), as_two_nodes(True):
         fit(ShardedMars, "nodes", each_node=True)
     assert_whole(written[0], torch.load(folder / "plain/optimizer.bin"))
+    assert fit(ShardedMars, "rank 0 alone", enable=False) is None
+
+
+@contextlib.contextmanager
+def as_slurm_job(package):
+    """Slurm's variables, and a stand-in for what runs scontrol."""
+    rank, size = dist.get_rank(), world()
+    values = dict(JOB_ID=7, NTASKS=size, NTASKS_PER_NODE=size, PROCID=rank, LOCALID=rank, NODEID=0)
+    with (
+        mock.patch.dict(os.environ, {f"SLURM_{key}": str(value) for key, value in values.items()}),
+        mock.patch(f"{package}.trainer.connectors.signal_connector.call", return_value=0) as call,
+    ):
+        yield call
 
 
 def lightning(folder, package="lightning.pytorch"):
@@ -398,7 +449,8 @@ def lightning(folder, package="lightning.pytorch"):
                 max_steps=STEPS, callbacks=[*first, ours, saver], logger=False,
                 enable_progress_bar=False, enable_model_summary=False, **settings | changes,
             )  # fmt: skip
-            path = resume and folder / resume / "step=2.ckpt"
+            file = "hpc_ckpt_1.ckpt" if resume == "slurm" else "step=2.ckpt"
+            path = resume and folder / resume / file
             loader = torch.utils.data.DataLoader(range(2 * STEPS * world()))
             trainer.fit(module, loader, ckpt_path=path)
         for param in module.parameters():
@@ -413,8 +465,28 @@ def lightning(folder, package="lightning.pytorch"):
         after = pl.callbacks.LambdaCallback(on_after_backward=lambda _, module: reader(module))
         return fit(cls, "read", kind=Reads, first=[after])
 
+    class Signalled(Module):
+        """Rank 1 hears in step 2, during accumulation, and rank 0 a step later. Then both again."""
+
+        def training_step(self, _, index):
+            if index == (2 if self.global_rank else 4):
+                signal.raise_signal(signal.SIGUSR1)
+            return super().training_step(_, index)
+
+        def on_train_epoch_end(self):
+            signal.raise_signal(signal.SIGUSR1)
+
     if world() == 1:
+        assert_same_run(fit(ShardedMars, "alone", "slurm"), fit(Mars, "alone"))
         return check_one_process(fit)
+    with as_slurm_job(package) as scontrol:
+        environment = importlib.import_module(f"{package}.plugins.environments").SLURMEnvironment()
+        slurm = dict(plugins=environment, kind=Signalled)
+        fit(ShardedMars, "signalled", **slurm, **OVERLAPPED, default_root_dir=folder / "slurm")
+    requeues = [mock.call(["scontrol", "requeue", "7"])] * 2
+    assert scontrol.call_args_list == ([] if dist.get_rank() else requeues)
+    saved = sorted((folder / "slurm").iterdir())
+    assert [torch.load(path)["global_step"] for path in saved] == [2, STEPS]
     check_readers(with_reader)
     with pytest.raises(RuntimeError, match=r"'net.frozen.weight' was frozen.*between two calls"):
         fit(ShardedMars, "refused", kind=Unfreezes)
