@@ -91,8 +91,8 @@ class TritonKernel(Kernel):
         args = self._tensors, self._grads, *args
         key = program.fn, *(arg for arg in args if not isinstance(arg, Tensor))
         # Triton launches on the current device. Its interpreter takes CPU tensors.
-        on_gpu = self.device.type == "cuda"
-        with torch.cuda.device(self.device.index) if on_gpu else contextlib.nullcontext():
+        elsewhere = self.device.type == "cuda" and self.device.index != torch.cuda.current_device()
+        with torch.cuda.device(self.device.index) if elsewhere else contextlib.nullcontext():
             if key in self._launchers:
                 self._launchers[key](*args)
             elif compiled := program[(size,)](*args, num_warps=warps, **self._compiler_options):

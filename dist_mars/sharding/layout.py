@@ -50,13 +50,13 @@ def bucket_bytes(model_bytes: int, ranks: int, on_cpu: bool) -> int:
     """The size of a bucket, unless the user has chosen one.
 
     NCCL needs large messages, and larger ones for more ranks: Megatron takes 40M elements, or 1M
-    for each rank. The host pays for each bucket, so a large model gets about 32; a small one
+    for each rank. The host pays for each bucket, so a large model gets about 24; a small one
     still gets four, or nothing would overlap. gloo gains nothing from size.
     """
     if on_cpu:
         return CPU_BUCKET_BYTES
     for_nccl = 4_000_000 * max(40, ranks)
-    return max(min(for_nccl, model_bytes // 4), model_bytes // 32, 25 << 20)
+    return max(min(for_nccl, model_bytes // 4), model_bytes // 24, 25 << 20)
 
 
 def buckets(sizes: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:

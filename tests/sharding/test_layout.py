@@ -50,7 +50,7 @@ def test_buckets_for_nccl_follow_the_model_and_the_ranks():
     def count(parameters, ranks):
         return round(4 * parameters / layout.bucket_bytes(4 * parameters, ranks, on_cpu=False))
 
-    assert [count(n, 8) for n in (10**6, 124 * 10**6, 10**9, 7 * 10**9)] == [0, 4, 25, 32]
+    assert [count(n, 8) for n in (10**6, 124 * 10**6, 10**9, 7 * 10**9)] == [0, 4, 24, 24]
     assert count(10**9, 200) == 5
 
 
