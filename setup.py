@@ -32,7 +32,7 @@ setup(
     ext_modules=[
         Extension(
             f"dist_mars.kernels._cpu_{name}",
-            ["dist_mars/kernels/cpu.cpp"],
+            ["dist_mars/kernels/cpu.cpp", "dist_mars/kernels/wire.cpp"],
             depends=["dist_mars/kernels/lanes.h", "dist_mars/kernels/codes.h"],
             extra_compile_args=[*FLAGS, *flags, "-fopenmp"],
             extra_link_args=["-fopenmp"],

@@ -46,8 +46,9 @@ model:
   find_unused_parameters: false # for a model that leaves some parameters out of a pass
 
 strategy:
-  shard_grads: true # these two are for ShardedMars's hook
+  shard_grads: true # these three are for ShardedMars's hook
   overlap_gather: false
+  compress: false
   replicas: 1 # these three are FSDP2's
   cpu_offload: false
   param_dtype: null

@@ -16,6 +16,7 @@ from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Step
 from dist_mars.kernels.strides import is_dense
+from dist_mars.kernels.upload import refuse_set_up_under_capture
 from dist_mars.options import Options, checked_as_new, read_options, refuse_for_part_of_model
 from dist_mars.stored.convert import conform
 
@@ -168,6 +169,7 @@ class _FunctionalMars:
             if key not in caches or not caches[key].fits(params, chosen, self.state, settings):
                 shards = [_plain_shard(params[i]) for i in chosen]
                 for i, shard in zip(chosen, shards):
+                    refuse_set_up_under_capture(shard.param.device)
                     conform(self.state, shard, settings.buffers(shard, 0), i)
                 caches[key] = Cache(chosen, [0] * len(chosen), shards, self.state, settings)
             if chosen:

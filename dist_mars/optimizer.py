@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,8 +59,9 @@ class Mars(Optimizer):
         self._roster = Roster(groups, state, part_of_model)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self._roster.saves.watched(self.state)
-        own = {"state": defaultdict(dict, state), "_part_of_model": self._roster.part_of_model}
+        own: dict[str, Any] = {"_part_of_model": self._roster.part_of_model}
+        if self._roster.process_groups():
+            own["state"] = defaultdict(dict, self._roster.saves.watched(self.state))
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -179,7 +181,9 @@ class Mars(Optimizer):
             return self._evaluate(closure)
         roster.fetch_weights()
         fsdp_modules = [] if cache.comm is ALONE else private.fsdp2_modules()
-        with exact.at_previous_weights(cache, roster.publish_weights, fsdp_modules):
+        with exact.at_previous_weights(
+            cache, partial(roster.publish_weights, exactly=True), fsdp_modules
+        ):
             self.zero_grad()
             self._evaluate(closure)
         cache, settings = roster.prepare()

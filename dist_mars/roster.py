@@ -15,10 +15,11 @@ from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.kernels.dispatch import SPARSE
+from dist_mars.kernels.upload import refuse_set_up_under_capture
 from dist_mars.mesh.comm import comm_of
 from dist_mars.mesh.shard import MeshShard
 from dist_mars.options import as_floats, read_options, refuse_for_part_of_model
-from dist_mars.stored.convert import conform, conformed, is_cut_otherwise
+from dist_mars.stored.convert import conform, conformed, is_cut_otherwise, on_mesh_of
 from dist_mars.stored.write import Saves, gathered
 
 # These concern a step as a whole, so all groups must agree on them.
@@ -76,6 +77,7 @@ class Roster:
         shards = self.lay_out(params, list(map(settings.wants_codes, params, groups)))
         self.recut_state(settings)
         for position, group, shard in zip(members, groups, shards):
+            refuse_set_up_under_capture(shard.param.device)
             conform(self.state, shard, settings.buffers(shard, group), position)
         self.cache = cache = Cache(members, groups, shards, self.state, settings, comm_of(shards))
         cache.when_stale(self._on_stale)
@@ -86,10 +88,10 @@ class Roster:
             self.drop_cache()
 
     def recut_state(self, settings: Settings) -> None:
-        """Collective, where a change of state_dtype has moved a tensor's cut."""
+        """Collective, where a tensor's state is cut otherwise than its shard."""
         for shard, group in self.shards(settings):
             if is_cut_otherwise(entry := self.state.get(shard.param, {}), shard):
-                whole = gathered(entry, keep=True)
+                whole = gathered(on_mesh_of(shard, entry), keep=True)
                 self.state[shard.param] = conformed(whole, shard, settings.buffers(shard, group))
 
     def create_state(self) -> None:
@@ -99,11 +101,13 @@ class Roster:
             for i, (shard, group) in enumerate(self.shards(settings)):
                 entry = self.state.get(shard.param, {})
                 if is_cut_otherwise(entry, shard):
-                    raise RuntimeError(
-                        "state_dtype has changed, and the ranks must trade state for that. "
-                        "Take a step before you ask for the state."
-                    )
-                if shard.param.requires_grad or shard.param.grad is not None or entry:
+                    if ("exp_avg_codes" in entry) != settings.wants_codes(shard.param, group):
+                        raise RuntimeError(
+                            "state_dtype has changed, and the ranks must trade state for that. "
+                            "Take a step before you ask for the state."
+                        )
+                    entry.update(on_mesh_of(shard, entry))
+                elif shard.param.requires_grad or shard.param.grad is not None or entry:
                     conform(self.state, shard, settings.buffers(shard, group), i)
 
     # From here on, what depends on how the parameters are spread.
@@ -164,5 +168,5 @@ class Roster:
     def fetch_weights(self) -> None:
         """Brings the shards' weights up to date with the model's."""
 
-    def publish_weights(self) -> None:
-        """Gives the model every rank's shards."""
+    def publish_weights(self, exactly: bool = False) -> None:
+        """Gives the model every rank's shards; `exactly` rules out compression."""

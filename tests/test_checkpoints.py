@@ -321,13 +321,14 @@ def test_options_that_were_dropped_or_are_unknown_are_errors():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", [*MODES, "fsdp2"])
-@pytest.mark.parametrize("what", ["state dict", "a copy", "by name", "optimizer"])
+@pytest.mark.parametrize("what", ["state dict", "a copy", "rebuilt", "by name", "optimizer"])
 def test_after_a_shard_was_saved_the_next_step_raises(kind, what):
     model, optimizer = build(kind)
     train(model, optimizer, 2)
     saved = {
         "state dict": optimizer.state_dict,
         "a copy": lambda: tree_map(lambda x: x, copy.deepcopy(optimizer.state_dict())),
+        "rebuilt": lambda: [type(e)(dict(e)) for e in optimizer.state_dict()["state"].values()],
         "by name": lambda: sd.get_optimizer_state_dict(model, optimizer),
         "optimizer": lambda: optimizer,
     }[what]()
@@ -360,6 +361,7 @@ def test_saves_that_resume_are_left_in_peace(tmp_path):
         dist.broadcast_object_list(whole)
         files += whole
     save(model, optimizer, tmp_path / "c")
+    dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path / "d")
     weights = copy.deepcopy(model.state_dict())
     train(model, optimizer, 1, 2)
     assert isinstance(optimizer.state_dict()["state"][1]["exp_avg"], DTensor)

@@ -59,6 +59,20 @@ def test_so_does_a_run_of_torchs_muon(nesterov, adjust):
         torch.testing.assert_close(ours.state[p]["exp_avg"], expected)
 
 
+def test_state_that_only_looks_like_torchs_is_refused():
+    for edit in (
+        lambda stored: (
+            stored["param_groups"][0].pop("amsgrad")
+            or stored["param_groups"][0].pop("decoupled_weight_decay")
+        ),
+        lambda stored: stored["state"][0].pop("exp_avg_sq"),
+    ):
+        stored = tensors.train(torch.optim.AdamW(tensors.weights()), 2).state_dict()
+        edit(stored)
+        with pytest.raises(ValueError, match="it lacks"):
+            Mars(tensors.weights()).load_state_dict(stored)
+
+
 def last_move(optimizer, steps):
     (weight,) = params_of(optimizer)
     for _ in range(steps):

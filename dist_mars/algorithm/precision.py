@@ -56,11 +56,16 @@ def noise_for(weight: Tensor, place: list[int], step: Tensor) -> Tensor:
     i = torch.arange(weight.numel(), device=weight.device)
     x = offset + i + torch.div(i, run, rounding_mode="floor") * gap
     x = x + torch.div(i, outer_run, rounding_mode="floor") * outer_gap
-    x = (x + step.long() * 0x61C88647) & 0xFFFFFFFF
+    x = hashed(x + step.long() * 0x61C88647)
+    return x.as_strided(weight.shape, torch.empty_like(weight).stride())
+
+
+def hashed(x: Tensor) -> Tensor:
+    """32 random bits from the low 32 of each int64."""
+    x = x & 0xFFFFFFFF
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
     x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
-    x = x ^ (x >> 15)
-    return x.as_strided(weight.shape, torch.empty_like(weight).stride())
+    return x ^ (x >> 15)
 
 
 def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:

@@ -1,30 +1,29 @@
 """Times whole iterations of a transformer on local ranks, in each way of sharding."""
 
 import argparse
-import os
 import resource
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_mars import Mars, ShardedMars
+from dist_mars import Mars, ShardedMars, param_groups
 from dist_mars.bench import link, report, timing
+from dist_mars.bench.ranks import on_new_ranks, settle
 from dist_mars.bench.rivals import other_mars
+from dist_mars.options import MARS_TYPES
 from dist_mars.train.models.gpt import GPT
 from dist_mars.train.settings.schema import GPTConfig
-from dist_mars.train.world import keep_on_loopback
 
 MODELS: dict[str, dict[str, Any]] = {
     "tiny": dict(vocab_size=256, width=32, layers=1, heads=1),
@@ -32,10 +31,12 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt2-small": dict(vocab_size=50257, width=768, layers=12, heads=12),
 }
 DDP, ZERO, ZERO_TIMM = "DDP, AdamW", "ZeRO, AdamW", "ZeRO, timm Mars"
+FP16 = "DDP, AdamW, fp16 hook"
 IN_BACKWARD = "dist_mars, in backward"
 HOOKS: dict[str, dict[str, Any]] = {
     "hook": {},
     "overlapped": dict(overlap_gather=True),
+    "compressed": dict(overlap_gather=True, compress=True),
     "in backward": dict(step_in_backward=True),
     "in backward, overlapped": dict(step_in_backward=True, overlap_gather=True),
 }
@@ -48,6 +49,7 @@ def contenders() -> dict[str, tuple[str, Any]]:
     adamw = partial(torch.optim.AdamW, fused=True)
     return {
         DDP: ("ddp", adamw),
+        FP16: ("fp16", adamw),
         ZERO: ("zero", adamw),
         "FSDP2, AdamW": ("fsdp2", adamw),
         **{f"ZeRO, {name}": ("zero", cls) for name, cls in other_mars().items()},
@@ -71,9 +73,12 @@ def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
             fully_shard(module, mesh=mesh, reshard_after_forward=False)
     else:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if way == "fp16":
+        model.register_comm_hook(None, fp16_compress_hook)
     if way == "zero":
         make = partial(ZeroRedundancyOptimizer, optimizer_class=make)
-    optimizer = make(model.parameters(), lr=1e-4)
+    ours = name.startswith("dist_mars") and args.mars_type != "adamw"
+    optimizer = make(param_groups(model, args.mars_type) if ours else model.parameters(), lr=1e-4)
     if way in HOOKS:
         optimizer.register_ddp(model, **HOOKS[way])
     shape = args.tokens // config.seq_len, config.seq_len
@@ -104,12 +109,6 @@ def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
     return run
 
 
-def settle() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    dist.barrier()
-
-
 def loopback_bytes(job: Callable[[], Any]) -> int:
     """What the operating system carried during `job`; the least of three, as others may talk."""
     sent = []
@@ -128,7 +127,7 @@ def time_all(args: argparse.Namespace) -> report.Rows:
     jobs = {name: build(name, args) for name in args.names}
     seconds = timing.time_in_turn(jobs, args.rounds, settle)
     seconds = {name: times / args.run for name, times in seconds.items()}
-    rows = [timing.summary(seconds, name, [DDP, ZERO, ZERO_TIMM]) for name in jobs]
+    rows = [timing.summary(seconds, name, [DDP, FP16, ZERO, ZERO_TIMM]) for name in jobs]
     if args.device == "cpu" and sys.platform == "linux":
         for row, job in zip(rows, jobs.values()):
             row["MB on the wire"] = loopback_bytes(job) / 1e6 / (args.run + bool(args.link))
@@ -171,32 +170,6 @@ def trace(args: argparse.Namespace) -> report.Rows:
     return rows
 
 
-def on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) -> None:
-    torch.set_num_threads(args.threads)
-    if args.device == "cuda":
-        torch.cuda.set_device(rank)
-    dist.init_process_group(
-        "nccl" if args.device == "cuda" else "gloo",
-        f"file://{folder}/store",
-        timedelta(minutes=5),
-        args.ranks,
-        rank,
-        device_id=torch.device("cuda", rank) if args.device == "cuda" else None,
-    )
-    rows = work(args)
-    if rank == 0:
-        torch.save(rows, f"{folder}/rows")
-    settle()
-    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
-
-
-def on_new_ranks(work: Callable, args: argparse.Namespace, names: list[str]) -> report.Rows:
-    with tempfile.TemporaryDirectory() as folder:
-        args.names = names
-        torch.multiprocessing.spawn(on_rank, (work, args, folder), args.ranks)
-        return torch.load(f"{folder}/rows")
-
-
 def main(argv: list[str]) -> None:
     parser = timing.parser_for("iteration", __doc__)
     timing.add_device(parser)
@@ -208,12 +181,15 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--measure", choices=["time", "memory", "overlap"], default="time")
     parser.add_argument("--run", type=timing.positive, default=1, help="iterations in one timing")
     parser.add_argument("--clip", action="store_true", help="call clip_grad_norm_, where it works")
-    parser.add_argument("--link", type=timing.positive, help="Mbit/s that all the ranks share")
+    parser.add_argument(
+        "--link", type=timing.positive, nargs="+", help="Mbit/s that all ranks share"
+    )
+    parser.add_argument("--mars-type", choices=MARS_TYPES, default="adamw", help="for the matrices")
     args = parser.parse_args(argv)
     if args.link and args.device == "cuda":
         parser.error("--link needs --device cpu: NCCL does not use the loopback within a node")
     if args.link:
-        link.limit(args.link, ["-m", "dist_mars.cli", "bench", "iteration", *argv])
+        link.isolate(["-m", "dist_mars.cli", "bench", "iteration", *argv])
     names = [
         name
         for name, (way, _) in contenders().items()
@@ -224,18 +200,21 @@ def main(argv: list[str]) -> None:
         parser.error(f"--only {args.only!r} matches none of: {'; '.join(contenders())}")
     if args.device == "cuda" and args.ranks > torch.cuda.device_count():
         parser.error(f"--ranks {args.ranks} is more than the number of GPUs")
-    keep_on_loopback()
     args.out.mkdir(parents=True, exist_ok=True)
 
-    if args.measure == "memory":  # a peak belongs to a process, so each gets new ones
-        rows = [row for name in names for row in on_new_ranks(peak_memory, args, [name])]
-    else:
-        rows = on_new_ranks(time_all if args.measure == "time" else trace, args, names)
+    rows: report.Rows = []
+    for mbit in args.link or [None]:
+        if mbit:
+            link.limit(mbit)
+        work = {"time": time_all, "memory": peak_memory, "overlap": trace}[args.measure]
+        # A peak belongs to a process, so each contender gets new ones.
+        for args.names in [[name] for name in names] if work is peak_memory else [names]:
+            rows += [({"Mbit/s": mbit} if mbit else {}) | row for row in on_new_ranks(work, args)]
     title = (
         f"An iteration of {args.model} on {args.ranks} rank(s), {args.tokens} tokens and "
         f"{args.threads} thread(s) a rank; AdamW is fused"
         + ", all clip" * args.clip
-        + f", link of {args.link} Mbit/s" * bool(args.link)
+        + f", ours is {args.mars_type}" * (args.mars_type != "adamw")
         + f"\n{timing.hardware(args.device)}"
         + ", freed memory kept mapped" * (args.measure == "time")
     )

@@ -31,7 +31,24 @@ def publish(path: Path, title: str, rows: Rows) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".json").write_text(json.dumps({"title": title, "rows": rows}, indent=1))
     if "ms 25%" in rows[0]:
-        _plot(path.with_suffix(".png"), title, rows)
+        speeds = {row.get("Mbit/s") for row in rows}
+        (_plot_by_speed if len(speeds) > 1 else _plot)(path.with_suffix(".png"), title, rows)
+
+
+def _plot_by_speed(path: Path, title: str, rows: Rows) -> None:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for name in dict.fromkeys(row["contender"] for row in rows):
+        points = [(row["Mbit/s"], row["ms"] / 1000) for row in rows if row["contender"] == name]
+        axes.semilogx(*zip(*sorted(points)), "o-", label=name)
+    speeds = sorted({row["Mbit/s"] for row in rows})
+    axes.set_xticks(speeds, [f"{speed:,}" for speed in speeds])
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="the link's Mbit/s", ylabel="seconds an iteration (median)", ylim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=100)
 
 
 def _plot(path: Path, title: str, rows: Rows) -> None:

@@ -77,6 +77,7 @@ def one_rank_of(ranks: int, model: shapes.Shapes) -> dict[str, Any]:
         row: dict[str, Any] = {"ranks": ranks, "planning s": time.perf_counter() - start}
         row["state MB"] = sum(tensor.nbytes for tensor in state) / 1e6
         with (
+            mock.patch.object(private, "rebuild_ddp_buckets"),  # it reads what it broadcasts
             mock.patch.object(private, "reduce_scatter", wraps=private.reduce_scatter) as scatters,
             mock.patch.object(private, "all_gather", wraps=private.all_gather) as gathers,
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces,

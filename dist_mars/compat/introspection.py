@@ -61,7 +61,7 @@ def in_checkpoint_helper() -> bool:
 
 
 def in_transfer() -> bool:
-    """Whether torch is pickling something only to hand it to another process.
+    """Whether torch.distributed wants something, for a checkpoint or for another process.
 
     If that is not found, a shard that travels this way counts as saved, and the next step says so.
     """

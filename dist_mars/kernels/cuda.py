@@ -16,6 +16,12 @@ from dist_mars.kernels.triton_tiles import CHUNK, CODED_REGISTERS, INT8, WARPS
 from dist_mars.kernels.upload import Table, upload
 
 
+def on_device(device: torch.device) -> contextlib.AbstractContextManager:
+    """Triton launches on the current device. Its interpreter takes CPU tensors."""
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device.index) if elsewhere else contextlib.nullcontext()
+
+
 class TritonKernel(Kernel):
     name = "fused-triton"
 
@@ -90,9 +96,7 @@ class TritonKernel(Kernel):
     def _launch(self, program: Any, size: int, warps: int, *args: Any) -> None:
         args = self._tensors, self._grads, *args
         key = program.fn, *(arg for arg in args if not isinstance(arg, Tensor))
-        # Triton launches on the current device. Its interpreter takes CPU tensors.
-        elsewhere = self.device.type == "cuda" and self.device.index != torch.cuda.current_device()
-        with torch.cuda.device(self.device.index) if elsewhere else contextlib.nullcontext():
+        with on_device(self.device):
             if key in self._launchers:
                 self._launchers[key](*args)
             elif compiled := program[(size,)](*args, num_warps=warps, **self._compiler_options):

@@ -253,6 +253,11 @@ def noise_at(entry, constants, state):
     if has_gaps:  # spares most shards the 64-bit division
         x += (first // tl.load(entry + RUN) * tl.load(entry + GAP)).to(tl.uint32)
         x += (first // tl.load(entry + OUTER_RUN) * tl.load(entry + OUTER_GAP)).to(tl.uint32)
+    return hashed(x) + tl.cast(within, tl.uint32) * 0x61C88647
+
+
+@triton.jit
+def hashed(x):
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
-    return (x ^ (x >> 15)) + tl.cast(within, tl.uint32) * 0x61C88647
+    return x ^ (x >> 15)

@@ -41,6 +41,7 @@ class Bucket:
         # Unlike detach(), this has its own version: a late write must not spoil a saved weight.
         self.wholes = [param.data for param in self.params]
         self.ranks = shards[0].ranks
+        self.steps: list[Tensor] = []  # the tensors' counters, once they have state
         rooms = [shard.room for shard in self.shards]
         self.width = layout.aligned(sum(rooms))  # of a row
         self.rooms = [*rooms, self.width - sum(rooms)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dist_mars.compat import private
 from dist_mars.sharding import checks, ddp_modules
+from dist_mars.sharding.layout import LARGEST_WHOLE
 from dist_mars.sharding.mean_grad.held import Held, Holders, is_shard, unwrapped
 from dist_mars.sharding.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.roster import ShardedRoster
@@ -96,7 +97,7 @@ class Grads:
         for param in () if self.holders.read_only else self._params:
             if isinstance(param.grad, MeanGrad):
                 held = param.grad.held
-                held.become(held.part if param.dim() else held.part.clone())  # a row is reused
+                held.become(_apart_from_rows(held.part))
                 param.grad = held.part
 
     def _gather_bucket(self, mean: Mean, helds: list[Held | None]) -> None:
@@ -104,8 +105,8 @@ class Grads:
         for part, held in zip(mean.bucket.split(row), helds):
             if held and held.shard:
                 part.copy_(held.part)
-        Transfer(mean.route.gather_grads.hops(row, wholes)).wait()
-        mean.route.gather_grads.forget()
+        Transfer(mean.route.exact_gather.hops(row, wholes)).wait()
+        mean.route.exact_gather.forget()
         for whole, held in zip(wholes, helds):
             if held and held.shard:
                 held.become(whole)
@@ -180,7 +181,7 @@ class Grads:
         for param, grad in ours:
             part, shard = grad.held.part, grad.held.shard
             if shard is None:
-                whole = part if param.dim() else part.clone()
+                whole = _apart_from_rows(part)
             else:
                 whole = torch.zeros_like(param)
                 torch.mul(part, shard.ranks, out=shard.part_of(whole))
@@ -192,3 +193,8 @@ class Grads:
         """A shard times the number of ranks can overflow fp16, and a user's hook would see it."""
         fp16 = torch.float16 in (param.dtype, self._roster.mode.reduce_dtype)
         return (fp16 or private.has_accumulate_hook(param)) and "zero" not in held.known
+
+
+def _apart_from_rows(whole: Tensor) -> Tensor:
+    """The gradient of a tensor that is not cut lies in a Mean's row, which backward reuses."""
+    return whole.clone() if whole.numel() < LARGEST_WHOLE else whole

@@ -89,10 +89,11 @@ class Flights:
                 _, flight, undo = self._queue[0]
                 try:
                     if self._failure is None:
-                        with private.outside_modes():
-                            flight.wait()
+                        flight.wait()  # no tensor is touched here, but a signal's handler may run
                 except Exception as failure:
                     self._failure, last = failure, float("inf")  # the rest will never come
+                if not self._queue or self._queue[0][1] is not flight:  # that handler has landed it
+                    continue
                 self._queue.popleft()
                 undo.close()
                 for param in flight.params:

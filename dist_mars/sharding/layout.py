@@ -6,29 +6,33 @@ from collections.abc import Hashable, Sequence
 from dist_mars.algorithm.codes import cuts_a_block
 from dist_mars.mesh.partition import shard_range
 
-# A smaller tensor always splits by rows: its imbalance is not worth a strided copy.
+# A smaller tensor splits by rows if it can: its imbalance is not worth a strided copy.
 LARGE = 1 << 14
+# A smaller one that every cut would pad to twice its size is not cut at all.
+LARGEST_WHOLE = 1 << 18
 # Shards start at multiples of this many elements, which lets kernels use 16-byte accesses.
 ALIGNMENT = 8
 CPU_BUCKET_BYTES = 8 << 20
 
 
 def shard_dim(shape: Sequence[int], ranks: int, coded: bool = False) -> int | None:
-    """The first dimension that splits about as evenly as any. None for a scalar.
+    """The first dimension that splits about as evenly as any. None if every rank holds it all.
 
     With `coded`, of those that leave the blocks of 8-bit state whole.
     """
-    if not shape:
-        return None
-    if math.prod(shape) < LARGE:
-        return 0
+    size = math.prod(shape)
+    if not shape or not size:
+        return 0 if shape else None
     dims = [d for d in range(len(shape)) if not (coded and cuts_a_block(list(shape), d, ranks))]
-    fullest = [shard_range(shape[dim], ranks, 0)[1] / shape[dim] for dim in dims]
-    return next(dim for dim, part in zip(dims, fullest) if part <= 1.02 * min(fullest))
+    padded = [shard_range(shape[dim], ranks, 0)[1] * ranks / shape[dim] for dim in dims]
+    if size < LARGE and padded[0] < 2:
+        return 0
+    if size < LARGEST_WHOLE and min(padded) >= 2:
+        return None
+    return next(dim for dim, factor in zip(dims, padded) if factor <= 1.02 * min(padded))
 
 
 def shard_shape(shape: Sequence[int], ranks: int, rank: int) -> tuple[int, ...]:
-    """Every rank holds the whole of a scalar."""
     dim = shard_dim(shape, ranks)
     return tuple(shard_range(n, ranks, rank)[1] if d == dim else n for d, n in enumerate(shape))
 

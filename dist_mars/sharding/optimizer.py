@@ -126,6 +126,7 @@ class ShardedMars(Mars, Joinable):
         reduce_dtype: torch.dtype | None = None,
         shard_grads: bool = True,
         overlap_gather: bool = False,
+        compress: bool = False,
     ) -> None:
         """Takes over `ddp`'s gradient exchange, so that each rank receives only its rows.
 
@@ -133,14 +134,15 @@ class ShardedMars(Mars, Joinable):
         holds only its rows of it, which is enough for norms, clips and elementwise changes; see
         gather_grads. With `step_in_backward` the rows are stepped as they arrive, and step() only
         publishes the new weights. `reduce_dtype` is the type in which gradients travel. With
-        `overlap_gather`, step() returns while the new weights travel, and their users wait.
+        `overlap_gather`, step() returns while the new weights travel, and their users wait. With
+        `compress`, gradients and updates travel in 8 bits, with unbiased noise.
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"register_ddp takes a DistributedDataParallel, not {type(ddp)}")
         self._shard_late()
         if not isinstance(roster := self._roster, ShardedRoster):
             raise RuntimeError("build ShardedMars after init_process_group to use register_ddp")
-        mode = Mode(step_in_backward, reduce_dtype, shard_grads, overlap_gather)
+        mode = Mode(step_in_backward, reduce_dtype, shard_grads, overlap_gather, compress)
         params = roster.params()
 
         def check() -> list[str]:
@@ -151,6 +153,8 @@ class ShardedMars(Mars, Joinable):
                 )
             if reduce_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
                 raise ValueError(f"Invalid reduce_dtype: {reduce_dtype!r}")
+            if compress and reduce_dtype is not None:
+                raise ValueError("compress=True sends gradients in 8 bits; leave out reduce_dtype")
             checks.check_for_hook(ddp, params)
             if overlap_gather:
                 checks.refuse_torchscript(ddp)
@@ -196,8 +200,8 @@ class ShardedMars(Mars, Joinable):
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, as DTensors, unless it has been consolidated since the last step."""
         stored = super().state_dict()
-        # torch's helpers need the same form on every rank.
-        if self._consolidated and not introspection.in_checkpoint_helper():
+        # torch.distributed.checkpoint needs the same form on every rank.
+        if self._consolidated and not introspection.in_transfer():
             stored["state"] = {key: copy(entry) for key, entry in self._consolidated.items()}
         return stored
 

@@ -118,7 +118,7 @@ class Reducer:
         local = [self._local[id(param)] for param in mean.bucket.params]
         yield from mean.route.reduce.hops(local, mean.row)
         if not self.roster.mode.shard_grads:  # into DDP's buckets, from which it fills `.grad`
-            yield from mean.route.gather_grads.hops(mean.row, local)
+            yield from mean.route.exact_gather.hops(mean.row, local)
 
     def _squares(self) -> Tensor:
         """In the order of the buckets."""
@@ -165,7 +165,7 @@ class Reducer:
         """Lets go of the views of the local gradients, which are about to move."""
         for mean in self._means:
             mean.route.reduce.forget()
-            mean.route.gather_grads.forget()
+            mean.route.exact_gather.forget()
 
     def finish(self, without_grads: Callable[[], None] | None) -> None:
         """Call it once backward has written `.grad`. `without_grads` must not see a MeanGrad."""

@@ -42,6 +42,7 @@ class Watch:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         params = ddp_modules.averaged_by(ddp)
         self.params, self.averaged = set(map(id, params)), False
+        self.backwards = 0  # that it has averaged
         self._added: set[int] | None = None  # since such a forward
         if "post_localSGD" in (private.ddp_comm_hook(ddp) or ""):  # it stops averaging midway
             return
@@ -60,6 +61,7 @@ class Watch:
             self.averaged, self._added = False, None
         else:
             self.averaged = True
+            self.backwards += not self._added
             self._added.add(i)
 
 
@@ -82,6 +84,7 @@ class Replicas:
         self._compared: set[int] = set()  # the parameters that the ranks are known to share
         self._is_ours: weakref.WeakKeyDictionary[DistributedDataParallel, bool]
         self._is_ours = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakKeyDictionary[Watch, int] = weakref.WeakKeyDictionary()
 
     def check(self, params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
         ddps = [ddp for ddp in ddp_modules.live() if self._has_any(ddp, params, group)]
@@ -92,14 +95,17 @@ class Replicas:
         for ddp in ddps:
             if ddp not in _WATCHES:
                 _WATCHES[ddp] = Watch(ddp)
+        watches = [_WATCHES[ddp] for ddp in ddps]
         if self._compared.issuperset(map(id, params)):
             # A DDP that is garbage may be gone on one rank only, but it has averaged nothing.
-            averaged = [_WATCHES[ddp].params for ddp in ddps if _WATCHES[ddp].averaged]
+            new = [w for w in watches if w.averaged and w.backwards != self._seen.get(w)]
+            averaged = [watch.params for watch in new]
             doubted = set(map(id, params)).difference(*averaged)
             _refuse_different([], [p for p in params if id(p) in doubted], group)
         else:
             _refuse_different(params, params, group)
             self._compared = set(map(id, params))
+        self._seen.update({watch: watch.backwards for watch in watches})
 
     def _has_any(
         self, ddp: DistributedDataParallel, params: Sequence[Tensor], group: dist.ProcessGroup

@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import private
-from dist_mars.engine.cache import State
+from dist_mars.engine.cache import Cache, State
+from dist_mars.engine.settings import Settings
 from dist_mars.mesh.shard import MeshShard
 from dist_mars.roster import Roster
 from dist_mars.sharding import gather, in_flight, layout
@@ -20,7 +21,8 @@ from dist_mars.sharding.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.streams import SideStream
 from dist_mars.sharding.transports.base import Route
-from dist_mars.sharding.transports.choose import kind_of, route_for
+from dist_mars.sharding.transports.choose import Router
+from dist_mars.sharding.transports.nodes import Relays, find_nodes
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Mode:
     reduce_dtype: torch.dtype | None = None
     shard_grads: bool = True
     overlap_gather: bool = False
+    compress: bool = False
 
 
 class ShardedRoster(Roster):
@@ -62,6 +65,8 @@ class ShardedRoster(Roster):
         self.hooked = {id(param): i for i, param in enumerate(hooked)}
         # By id, when each gradient came in the last whole backward: the same on all ranks.
         self.arrivals: dict[int, int] = {}
+        group = self.process_group
+        self._relays = Relays(find_nodes(group, hooked), group.rank()) if mode.compress else None
         # Whether step() really returns before the weights have come. Ranks may differ in it.
         self.overlapping, self._overlap = mode.overlap_gather, None
         if not self.overlapping:
@@ -112,16 +117,20 @@ class ShardedRoster(Roster):
             return shards
         # In the model's order, where we know it: the optimizer's groups cut across the layers.
         order = sorted(range(len(params)), key=lambda i: self.hooked.get(id(params[i]), i))
-        sizes, kinds = [params[i].nbytes for i in order], [kind_of(shards[i]) for i in order]
-        limit = layout.bucket_bytes(sum(sizes), group.size(), params[0].is_cpu)
         gathers = self._overlap.group if self._overlap else group
+        router = Router(group, gathers, mode.reduce_dtype, mode.step_in_backward, self._relays)
+        sizes, kinds = [params[i].nbytes for i in order], [router.kind_of(shards[i]) for i in order]
+        limit = layout.bucket_bytes(sum(sizes), group.size(), params[0].is_cpu)
         for members in layout.buckets(sizes, kinds, self._bucket_bytes or limit):
             rows = [order[i] for i in members]
-            own = [shards[row] for row in rows]
-            self.routes.append(
-                route_for(own, rows, group, gathers, mode.reduce_dtype, mode.step_in_backward)
-            )
+            self.routes.append(router.route_for([shards[row] for row in rows], rows))
         return shards
+
+    def prepare(self) -> tuple[Cache, Settings]:
+        cache, settings = super().prepare()
+        for bucket in (route.bucket for route in self.routes if not route.bucket.steps):
+            bucket.steps = [cache.tensors[row].state["step"] for row in bucket.rows]
+        return cache, settings
 
     def drop_cache(self) -> None:
         self.wait_for_weights()
@@ -133,8 +142,11 @@ class ShardedRoster(Roster):
         for route in self.routes:
             route.bucket.fetch_weights()
 
-    def publish_weights(self) -> None:
+    def publish_weights(self, exactly: bool = False) -> None:
         self.wait_for_weights()
+        if exactly:
+            gather.gather_now([route._replace(gather=route.exact_gather) for route in self.routes])
+            return
         with private.named_range("dist_mars.gather"):
             if self._overlap is None:
                 gather.gather_now(self.routes)

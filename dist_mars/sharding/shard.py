@@ -48,9 +48,8 @@ class RowShard(MeshShard):
 
     def pairs(self, whole: Tensor, stage: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Matching views of `whole` and of a (ranks, room) tensor."""
-        if self.dim is None:
-            yield whole.expand(self.ranks), stage[:, 0]
-        elif self.in_one_piece:
+        assert self.dim is not None
+        if self.in_one_piece:
             yield self.as_rows(whole).view(-1), stage.view(-1)[: whole.numel()]
         elif whole.numel():  # all the full shards, then a short one
             size = whole.size(self.dim)

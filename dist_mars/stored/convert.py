@@ -15,13 +15,11 @@ from dist_mars.compat import private
 from dist_mars.engine.cache import State
 from dist_mars.engine.shard import Shard
 from dist_mars.kernels.strides import same_layout
-from dist_mars.kernels.upload import refuse_set_up_under_capture
 from dist_mars.mesh.shard import MeshShard
 
 
 def conform(state: State, shard: Shard, buffers: list[Buffer], position: int) -> None:
     """Creates the parameter's entry, or converts it in place."""
-    refuse_set_up_under_capture(shard.param.device)
     try:
         new = conformed(state.get(shard.param, {}), shard, buffers)
     except ValueError as error:
@@ -115,11 +113,28 @@ def _buffer(value: Any, shard: Shard, buffer: Buffer, copy: bool) -> Tensor:
 
 
 def is_cut_otherwise(entry: Mapping[str, Any], shard: Shard) -> bool:
-    """A change to or from 8-bit state can move the cut that ShardedMars makes in a tensor."""
+    """Whether `entry` is this rank's, but of another cut than ShardedMars now makes.
+
+    A change to or from 8-bit state can move the cut, and version 0.1 cut thin tensors by rows.
+    """
     m = entry.get("exp_avg", entry.get("exp_avg_codes"))
     if not isinstance(m, DTensor) or not isinstance(shard, MeshShard):
         return False
-    return m.device_mesh is shard.mesh and m.placements != shard.placements
+    theirs, ours = ((x.shape, list(x.get_coordinate() or ())) for x in (m.device_mesh, shard.mesh))
+    fits = m.shape == shard.param.shape and not isinstance(shard.param, DTensor)
+    return theirs == ours and fits and m.placements != shard.placements
+
+
+def on_mesh_of(shard: Any, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """As it is cut. A mesh that was unpickled may name other process groups than it did."""
+
+    def moved(value: DTensor) -> Tensor:
+        part = private.local(value).to(shard.weight.device)
+        return private.dtensor_around(part, shard.mesh, value.placements, value)
+
+    return {
+        key: moved(value) if isinstance(value, DTensor) else value for key, value in entry.items()
+    }
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

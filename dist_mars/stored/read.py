@@ -14,7 +14,7 @@ from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked
 from dist_mars.stored.convert import conformed, is_cut_otherwise
 from dist_mars.stored.format import upgraded, version_for
-from dist_mars.stored.torch_optim import rule_of, translated_entry, translated_group
+from dist_mars.stored.torch_optim import DIVISORS, rule_of, translated_entry, translated_group
 
 Group = dict[str, Any]
 
@@ -77,7 +77,9 @@ def loaded_state(
                 needed = {"step", *(plain_key(b.key) for b in buffers if b.must_be_stored)}
                 held = {plain_key(key) for key in entry if isinstance(key, str)}
                 # What only our rules have is made. A new prev_param corrects nothing.
-                made = needed - held - {"step", "exp_avg"} if rule_of(theirs) else set()
+                # Other optimizers have such groups too, so the entry must bear the rule out.
+                proof = {"step", "exp_avg", DIVISORS.get(rule_of(theirs), "exp_avg")}
+                made = needed - held if rule_of(theirs) and proof <= held else set()
                 missing = needed - held - made
                 if missing:
                     raise ValueError(f"it lacks {', '.join(sorted(missing))}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from dist_mars.options import DEFAULTS
 
+DIVISORS: dict[str | None, str] = {"adamw": "exp_avg_sq", "adamax": "exp_inf"}
 _MUON_ONLY = ("momentum", "nesterov", "adjust_lr_fn", "eps")
 
 
@@ -17,8 +18,9 @@ def rule_of(group: Mapping[str, Any]) -> str | None:
         return "muon" if group["adjust_lr_fn"] == "match_rms_adamw" else "shampoo"
     if "betas" in group and "amsgrad" in group:
         return "adamw"
-    # NAdam and RAdam have the last of these keys, and SparseAdam lacks the second.
-    adamax = {"betas", "differentiable"} <= group.keys() and "decoupled_weight_decay" not in group
+    # Its group has no key of its own, and lacks those of its kin, such as NAdam and RAdam.
+    others = group.keys() & {"decoupled_weight_decay", "decoupled", "momentum_decay"}
+    adamax = {"betas", "differentiable"} <= group.keys() and not others
     return "adamax" if adamax else None
 
 

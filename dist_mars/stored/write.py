@@ -16,10 +16,10 @@ from dist_mars.stored.format import drop_later_defaults, version_for
 
 SAVED_A_SHARD = (
     "a checkpoint was written with only this rank's shard of the optimizer's state, and cannot be "
-    "resumed from. Call consolidate_state_dict() or full_state_dict() on every rank before you "
-    "save, or use torch.distributed.checkpoint. Under the Hugging Face Trainer, Lightning or "
-    "accelerate, dist_mars.integrations does that. For a file from each rank, save "
-    "shard_state_dict()."
+    "resumed from. Call consolidate_state_dict() or full_state_dict() on every rank, and save "
+    "that state dict and not the optimizer, or use torch.distributed.checkpoint. Under the Hugging "
+    "Face Trainer, Lightning or accelerate, dist_mars.integrations does that. For a file from each "
+    "rank, save shard_state_dict()."
 )
 
 
@@ -30,12 +30,22 @@ class Saves:
 
     def problem(self) -> str | None:
         """Tells once."""
-        found, self._of_a_shard = self._of_a_shard, False
+        found = self._of_a_shard or _UNKNOWN._of_a_shard
+        self._of_a_shard = _UNKNOWN._of_a_shard = False
         return SAVED_A_SHARD if found else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Saves)  # so that tree_map can pair two optimizers' entries
+
+    def __hash__(self) -> int:
+        return 0
 
     def watched(self, state: Mapping[Any, Any]) -> dict[Any, Any]:
         """By the entries, since wrappers rebuild the dict around them."""
         return {k: ShardOfState(v, self) if _is_shard(v) else v for k, v in state.items()}
+
+
+_UNKNOWN = Saves()  # for an entry that was rebuilt from its class alone
 
 
 class ShardOfState(dict):
@@ -43,7 +53,7 @@ class ShardOfState(dict):
 
     def __init__(self, entry: Any = (), saves: Saves | None = None) -> None:
         super().__init__(entry)
-        self.saves = saves or Saves()
+        self.saves = saves or _UNKNOWN
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # To raise here would lose the weights too: torch.save has emptied the older file.

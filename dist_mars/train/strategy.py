@@ -61,6 +61,7 @@ class Strategy:
                 reduce_dtype=low_precision(cfg.strategy.reduce_dtype),
                 shard_grads=cfg.strategy.shard_grads,
                 overlap_gather=cfg.strategy.overlap_gather,
+                compress=cfg.strategy.compress,
             )
 
     @property

@@ -49,7 +49,7 @@ def test_matrices_meet_torchs_muon_and_are_dealt_evenly(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "only", "count"),
-    [("time", "dist_mars|AdamW", 11), ("memory", "flags", 1), ("overlap", "", 5)],
+    [("time", "dist_mars|AdamW", 13), ("memory", "mars, overlapped", 1), ("overlap", "", 5)],
 )
 def test_iteration(measure, only, count, tmp_path, monkeypatch):
     if measure != "memory":  # which needs fresh processes; the others need not import torch again
@@ -77,13 +77,31 @@ def test_iteration_on_a_limited_link(tmp_path):
     )
     if subprocess.run(shaping, shell=True, capture_output=True).returncode:
         pytest.skip("needs iproute2, and the right to make a network namespace")
-    options = "--model tiny --rounds 1 --device cpu --ranks 2 --link 500 --tokens 64"
-    only = ["--only", "DDP, AdamW|flags|backward", "--out", str(tmp_path)]
+    options = "--model tiny --rounds 1 --device cpu --ranks 2 --link 500 2000 --tokens 64"
+    only = ["--only", "DDP, AdamW|overlapped|compressed", "--out", str(tmp_path)]
     with pytest.raises(SystemExit, match="0"):
         main([*manual.arguments("bench iteration --link"), *options.split(), *only])
-    ddp, ours = rows(tmp_path / "iteration-time-cpu-link.json")
-    assert ours["contender"] == "dist_mars, both flags"
-    assert ours["MB on the wire"] == pytest.approx(ddp["MB on the wire"], rel=0.1)
+    found = rows(tmp_path / "iteration-time-cpu-link.json")
+    assert [row["Mbit/s"] for row in found] == [500] * 4 + [2000] * 4
+    ddp, halved, ours, compressed = (row["MB on the wire"] for row in found[:4])
+    assert ours == pytest.approx(ddp, rel=0.15) and max(halved, compressed) < 0.8 * ddp
+    assert (tmp_path / "iteration-time-cpu-link.png").exists()
+
+
+@pytest.mark.slow
+def test_cosine(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    from dist_mars.train.models.huggingface import byte_tokenizer
+
+    config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    forked = functools.partial(torch.multiprocessing.start_processes, start_method="forkserver")
+    monkeypatch.setattr(torch.multiprocessing, "spawn", forked)
+    options = ["--model", str(tmp_path), "--steps", "2", "--out", str(tmp_path)]
+    main([*manual.arguments("bench cosine"), *options])
+    adamw, normuon = rows(tmp_path / "cosine.json")
+    assert 0.99 < adamw["mean cosine"] < 1 and 0.9 < normuon["mean cosine"] < 1
 
 
 def test_shapes_are_the_real_models():

@@ -352,7 +352,8 @@ def test_format_version_2_opens_whole(case):
     optimizer = Mars(values, **INT8)
     optimizer.load_state_dict(stored)
     torch.testing.assert_close(state_of(optimizer), stored["state"], rtol=0, atol=0)
-    assert optimizer.state_dict()["param_groups"] == stored["param_groups"]
+    groups = optimizer.state_dict()["param_groups"]
+    assert [group | {"format_version": 2} for group in groups] == stored["param_groups"]
     assert stored["param_groups"][0]["format_version"] == 2
     assert_moved_alike(
         feed_rows(optimizer, 3, 3), fixture_run(case, 6), weights([(32, 130), (3,)]), 0.02

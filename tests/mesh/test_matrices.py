@@ -14,6 +14,7 @@ from oracles import assert_near, assert_same_movement, assert_same_state, params
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile
 
 from dist_mars import Mars, ShardedMars
@@ -176,11 +177,13 @@ def test_each_matrix_is_done_once_and_equal_ones_share_every_operation():
     assert seen == [(2, 9, 9)]
 
     def operations(layers):
-        params = tensors.weights([(12, 4), (6, 8)] * layers)
-        groups = [{"params": [p], "lr": 0.01 / (i + 1)} for i, p in enumerate(params)]
-        optimizer = tensors.train(ShardedMars(groups, split_sizes=6, **NORMUON), 1)
-        with profile() as recorded:
-            optimizer.step()
+        ddp = DistributedDataParallel(Given(*tensors.weights([(12, 4), (6, 8)] * layers)))
+        groups = [{"params": [p], "lr": 0.01 / (i + 1)} for i, p in enumerate(ddp.parameters())]
+        optimizer = ShardedMars(groups, split_sizes=6, **NORMUON)
+        for _ in range(2):
+            ddp(*map(torch.ones_like, ddp.parameters())).backward()
+            with profile() as recorded:
+                optimizer.step()
         (step,) = [e for e in recorded.events() if e.name.startswith("Optimizer.step")]
         views = "narrow", "slice", "as_strided", "detach"
         return Counter(c.name for c in step.cpu_children if not c.name.endswith(views))

@@ -56,7 +56,15 @@ def test_buckets_for_nccl_follow_the_model_and_the_ranks():
 
 def test_a_large_tensor_with_few_rows_splits_elsewhere():
     assert layout.shard_dim((1, 197, 768), 64) == 2
-    assert layout.shard_dim((50257, 768), 64) == layout.shard_dim((1, 768), 8) == 0
+    assert layout.shard_dim((50257, 768), 64) == layout.shard_dim((5, 768), 8) == 0
+
+
+@given(SHAPES, st.sampled_from([2, 3, 8, 64, 1024, 5000]), st.booleans())
+def test_no_small_tensor_is_padded_to_twice_its_size(shape, ranks, coded):
+    dim = layout.shard_dim(shape, ranks, coded and len(shape) > 1)
+    if dim is not None and math.prod(shape):
+        assert shard_range(shape[dim], ranks, 0)[1] * ranks < 2 * shape[dim]
+    assert (layout.shard_dim((8, 1024), 64), layout.shard_dim((8, 1024), 2048)) == (1, None)
 
 
 class Mesh:
@@ -72,7 +80,7 @@ def test_packing_gives_each_rank_its_rows_and_unpacking_restores_all(shapes, ran
         order = random.sample(range(len(shape)), len(shape))
         return torch.empty_permuted(shape, order).normal_()
 
-    params = [permuted(shape) for shape in shapes]
+    params = [permuted(s) for s in [*shapes, (7,)] if layout.shard_dim(s, ranks) is not None]
     values = [param.clone() for param in params]
     buckets = [
         Bucket([RowShard(p, Mesh(ranks, r)) for p in params], range(len(params)), False)

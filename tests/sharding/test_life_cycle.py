@@ -276,3 +276,12 @@ def test_the_hook_does_not_hold_the_optimizer_and_sees_what_is_assigned_to_it(mo
     del optimizer
     gc.collect()
     assert gone() is None
+
+
+@pytest.mark.ranks(2)
+def test_without_the_hook_an_earlier_backward_does_not_vouch_for_assigned_gradients():
+    ddp, optimizer = sharded("no hook")
+    train(ddp, optimizer, 3)
+    ddp.module.first.weight.grad = torch.full((7, 20), 1.0 + dist.get_rank())
+    with pytest.raises(ValueError, match="different gradients"):
+        optimizer.step()

@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -165,8 +166,10 @@ def test_order(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     ddp, optimizer = sharded("overlapped", Backwards())
     train(ddp, optimizer, 2)
+    optimizer.wait_for_weights()  # another thread starts the gathers
     with mock.patch.object(gather, "_start", wraps=gather._start) as gathers:
         train(ddp, optimizer, 1)
+        optimizer.wait_for_weights()
     gathered = [id(p) for call in gathers.call_args_list for p in call.args[0].bucket.params]
     assert gathered == [id(layer.weight) for layer in reversed(ddp.module.layers)]
 
@@ -646,3 +649,16 @@ def test_it_says_once_that_it_is_off(how):
         train(ddp, optimizer, 1)
     assert sum("overlap_gather is off" in str(warning.message) for warning in caught) == 1
     assert not optimizer._roster.overlapping and not in_flight(ddp)
+
+
+@pytest.mark.ranks(2)
+def test_a_signals_handler_reads_the_new_weights_while_forward_waits():
+    (ddp, optimizer), (plain, theirs) = pair()
+    train(plain, theirs, 1)
+    seen, start = [], gather._start
+    signal.signal(signal.SIGALRM, lambda *_: seen.append(copy.deepcopy(ddp.state_dict())))
+    with mock.patch.object(gather, "_start", lambda route: (time.sleep(0.1), start(route))[1]):
+        train(ddp, optimizer, 1)
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        ddp(X)
+    torch.testing.assert_close(seen, [plain.state_dict()], rtol=0, atol=0)

@@ -144,6 +144,7 @@ def test_embeddings_and_heads_are_those_of_param_groups(override, key, value, ex
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
 def test_a_scripted_model_is_refused_only_where_its_layers_must_be_told_apart():
     model = torch.jit.script(own_models.Unusual(8, 4))
     assert treatments(model=model).keys() == dict(model.named_parameters()).keys()

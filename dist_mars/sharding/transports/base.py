@@ -49,4 +49,4 @@ class Route(NamedTuple):
     bucket: Bucket
     reduce: Reduce
     gather: Gather  # of the weights
-    gather_grads: Gather
+    exact_gather: Gather  # of gradients, and of weights that must arrive unchanged

@@ -1,41 +1,51 @@
 """Chooses each bucket's transports, once."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 from dist_mars.sharding.bucket import Bucket
 from dist_mars.sharding.shard import RowShard
-from dist_mars.sharding.transports import p2p, packed
-from dist_mars.sharding.transports.base import Reduce, Route
+from dist_mars.sharding.transports import coded, p2p, packed, replicated
+from dist_mars.sharding.transports.base import Gather, Reduce, Route
+from dist_mars.sharding.transports.nodes import Relays
 
 
-def kind_of(shard: RowShard) -> Hashable:
-    """Equal for tensors that can share a bucket."""
-    return p2p.applies(shard), shard.param.dtype, shard.param.device
+@dataclass
+class Router:
+    group: dist.ProcessGroup
+    # It has the same ranks. If it is not `group`, the weights' hops may run on another thread.
+    weights_group: dist.ProcessGroup
+    reduce_dtype: torch.dtype | None
+    early: bool  # whether the shards are stepped before the model may change
+    relays: Relays | None  # None for no compression
 
+    def kind_of(self, shard: RowShard) -> Hashable:
+        """Equal for tensors that can share a bucket."""
+        ways = self._is_coded(shard), p2p.applies(shard), shard.dim is None
+        return ways, shard.param.dtype, shard.param.device
 
-def route_for(
-    shards: Sequence[RowShard],
-    rows: Sequence[int],
-    group: dist.ProcessGroup,
-    weights_group: dist.ProcessGroup,
-    reduce_dtype: torch.dtype | None,
-    early: bool,
-) -> Route:
-    """`early` says that the shards are stepped before the model may change.
+    def _is_coded(self, shard: RowShard) -> bool:
+        return self.relays is not None and coded.applies(shard)
 
-    The weights travel on `weights_group`, which has the same ranks. If it is not `group`, their
-    hops may run on another thread, and must use no other group.
-    """
-    param, direct = shards[0].param, p2p.applies(shards[0])
-    bucket = Bucket(shards, rows, in_place=direct and not early)
-    dtype = param.dtype if reduce_dtype is None or param.is_complex() else reduce_dtype
-    reduce: Reduce
-    if direct and dtype == param.dtype:
-        reduce = p2p.Reduce(bucket, group)
-    else:
-        reduce = packed.Reduce(bucket, group, dtype)
-    gather = p2p.Gather if direct else packed.Gather
-    return Route(bucket, reduce, gather(bucket, weights_group), gather(bucket, group))
+    def route_for(self, shards: Sequence[RowShard], rows: Sequence[int]) -> Route:
+        shard, param, group = shards[0], shards[0].param, self.group
+        relays, direct = self.relays if self._is_coded(shard) else None, p2p.applies(shard)
+        # A 16-bit weight's remainder completes the very value that its owner has.
+        updates = relays is not None and param.dtype == torch.float32
+        bucket = Bucket(shards, rows, in_place=direct and not self.early and not updates)
+        dtype = param.dtype if param.is_complex() else self.reduce_dtype or param.dtype
+        reduce: Reduce
+        if relays:
+            reduce = coded.Reduce(bucket, group, relays)
+        elif direct and dtype == param.dtype:
+            reduce = p2p.Reduce(bucket, group)
+        else:
+            reduce = (replicated if shard.dim is None else packed).Reduce(bucket, group, dtype)
+        exact = (replicated if shard.dim is None else p2p if direct else packed).Gather
+        gather: Gather = exact(bucket, self.weights_group)
+        if relays and updates:
+            gather = coded.Gather(bucket, self.weights_group, relays)
+        return Route(bucket, reduce, gather, exact(bucket, group))

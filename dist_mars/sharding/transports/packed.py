@@ -128,9 +128,6 @@ class Gather(Staged):
             self._views.append(
                 shard.as_rows(whole).view(shard.ranks, shard.room) if shard.even else stage
             )
-            if shard.dim is None:  # every rank has all of it; rank 0's counts
-                self._copies.add(whole, stage[0, 0], shard)
-            elif not shard.even:
-                for pair in shard.pairs(whole, stage):
-                    self._copies.add(*pair, shard)
+            for pair in () if shard.even else shard.pairs(whole, stage):
+                self._copies.add(*pair, shard)
         self._views.append(self._padding)

@@ -146,6 +146,9 @@ def _check_strategy(cfg: Config) -> None:
     if cfg.strategy.reduce_dtype is not None and name in ("sharded", "ddp", "zero"):
         instead = "sharded_backward, sharded_reduce or fsdp2"
         raise refuse("strategy.reduce_dtype", "DDP itself reduces the gradients", instead)
-    if cfg.strategy.overlap_gather and name not in ("sharded_backward", "sharded_reduce"):
-        instead = "sharded_backward or sharded_reduce"
-        raise refuse("strategy.overlap_gather", "it needs ShardedMars's hook", instead)
+    for flag in "overlap_gather", "compress":
+        if getattr(cfg.strategy, flag) and name not in ("sharded_backward", "sharded_reduce"):
+            instead = "sharded_backward or sharded_reduce"
+            raise refuse(f"strategy.{flag}", "it needs ShardedMars's hook", instead)
+    if cfg.strategy.compress and cfg.strategy.reduce_dtype is not None:
+        raise TrainError("strategy.compress sends gradients in 8 bits; drop strategy.reduce_dtype")

@@ -99,6 +99,7 @@ class StrategyConfig:
     reduce_dtype: str | None
     shard_grads: bool = True
     overlap_gather: bool = False
+    compress: bool = False
     replicas: int = 1
     cpu_offload: bool = False
     param_dtype: str | None = None

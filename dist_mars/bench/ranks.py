@@ -1,0 +1,47 @@
+"""Runs a benchmark on local ranks."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from dist_mars.bench import report
+from dist_mars.train.world import keep_on_loopback
+
+
+def settle() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
+def _on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) -> None:
+    torch.set_num_threads(args.threads)
+    if args.device == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "nccl" if args.device == "cuda" else "gloo",
+        f"file://{folder}/store",
+        timedelta(minutes=5),
+        args.ranks,
+        rank,
+        device_id=torch.device("cuda", rank) if args.device == "cuda" else None,
+    )
+    rows = work(args)
+    if rank == 0:
+        torch.save(rows, f"{folder}/rows")
+    settle()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
+
+
+def on_new_ranks(work: Callable, args: argparse.Namespace) -> report.Rows:
+    """Rank 0's result of `work(args)`, on `args.ranks` new processes."""
+    keep_on_loopback()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_on_rank, (work, args, folder), args.ranks)
+        return torch.load(f"{folder}/rows")
