@@ -1,7 +1,7 @@
 """Parameter groups from a model: which rule, which decay, and where fused weights are cut."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from torch import Tensor, jit, nn
 from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.compat import private
 from dist_mars.options import checked
+
+Overrides = Mapping[str, Mapping[str, Any]]
 
 _ADAMW: dict[str, Any] = {"mars_type": "adamw"}
 # None makes 1-D tensors follow the group's decay, whatever the constructor was given.
@@ -33,11 +35,18 @@ class _Place(NamedTuple):
     block: nn.Module  # has `label` as an attribute
 
 
+class Choice(NamedTuple):
+    """A trainable parameter, the options that suit it, and those that the user gave for it."""
+
+    name: str
+    param: Tensor
+    hidden: bool
+    options: dict[str, Any]
+    override: dict[str, Any]
+
+
 def param_groups(
-    model: nn.Module,
-    mars_type: str,
-    *,
-    overrides: Mapping[str, Mapping[str, Any]] | None = None,
+    model: nn.Module, mars_type: str, *, overrides: Overrides | None = None
 ) -> list[dict[str, Any]]:
     """Groups for `Mars` or `ShardedMars`: one for each set of options, in the model's order.
 
@@ -46,8 +55,24 @@ def param_groups(
     `overrides` maps fnmatch patterns of names to options, and a later pattern wins.
     docs/groups.md lists what is recognised.
     """
+    return grouped((c, c.options | c.override) for c in choices(model, mars_type, overrides))
+
+
+def grouped(chosen: Iterable[tuple[Choice, dict[str, Any]]]) -> list[dict[str, Any]]:
+    groups: dict[frozenset[Any], dict[str, Any]] = {}
+    for choice, options in chosen:
+        options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+        group = groups.setdefault(
+            frozenset(options.items()), {"params": [], "param_names": [], **options}
+        )
+        group["params"].append(choice.param)
+        group["param_names"].append(choice.name)
+    return list(groups.values())
+
+
+def choices(model: nn.Module, mars_type: str, overrides: Overrides | None) -> Iterator[Choice]:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"param_groups takes the model itself, not a {type(model).__name__}")
+        raise TypeError(f"groups are made from the model itself, not a {type(model).__name__}")
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides must be a dict of patterns, not a {type(overrides).__name__}")
     hidden = checked({"mars_type": mars_type})
@@ -64,18 +89,12 @@ def param_groups(
     for place in places:
         if place.param.requires_grad:
             first.setdefault(place.param, place)
-    groups: dict[frozenset[Any], dict[str, Any]] = {}
     for param, place in first.items():
-        default = _NO_DECAY if param in undecayed else _ADAMW if param in adamw else hidden
-        options = default | chosen.get(param, {})
-        if not is_elementwise(options["mars_type"]):
+        options = _NO_DECAY if param in undecayed else _ADAMW if param in adamw else hidden
+        is_hidden, override = options is hidden, chosen.get(param, {})
+        if not is_elementwise((options | override)["mars_type"]):
             options = _layout(place, param in stacks) | options
-        group = groups.setdefault(
-            frozenset(options.items()), {"params": [], "param_names": [], **options}
-        )
-        group["params"].append(param)
-        group["param_names"].append(place.name)
-    return list(groups.values())
+        yield Choice(place.name, param, is_hidden, options, override)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -94,9 +113,7 @@ def _places(module: nn.Module, prefix: str, parent: nn.Module) -> Iterator[_Plac
         yield from _places(_unwrapped(child), f"{prefix}{name}.", module)
 
 
-def _overridden(
-    places: list[_Place], overrides: Mapping[str, Mapping[str, Any]]
-) -> dict[Tensor, dict[str, Any]]:
+def _overridden(places: list[_Place], overrides: Overrides) -> dict[Tensor, dict[str, Any]]:
     chosen: dict[Tensor, dict[str, Any]] = {}
     for pattern, given in overrides.items():
         if not isinstance(given, Mapping):
@@ -111,8 +128,6 @@ def _overridden(
                 f"the override {pattern!r} matches no parameter. A pattern must match a whole "
                 f"name, without any wrapper's prefix, such as {examples}"
             )
-        # Groups are told apart by their options, which must therefore be hashable.
-        options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
         for param in matched:
             chosen[param] = chosen.get(param, {}) | options
     return chosen

@@ -4,19 +4,20 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from dist_mars import exact
+from dist_mars import exact, recipe
 from dist_mars.compat import introspection, private
 from dist_mars.engine.cache import Cache
 from dist_mars.engine.comm import ALONE
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
+from dist_mars.groups import Overrides
 from dist_mars.kernels import select
 from dist_mars.kernels.upload import capturing
 from dist_mars.mesh.agreement import together
@@ -27,6 +28,7 @@ from dist_mars.stored.format import drop_later_defaults, upgraded
 from dist_mars.stored.write import ShardOfState
 
 Closure = Callable[[], Any]
+M = TypeVar("M", bound="Mars")
 
 
 def _in_roster(name: str) -> Any:
@@ -54,6 +56,23 @@ class Mars(Optimizer):
         defaults["betas_1d"] = defaults["betas_1d"] or defaults["betas"]
         self._start([], {}, introspection.given_part_of_model())
         super().__init__(params, defaults)
+
+    @classmethod
+    def for_model(
+        cls: type[M],
+        model: nn.Module,
+        lr: float | Tensor,
+        *,
+        mars_type: str = "normuon",
+        overrides: Overrides | None = None,
+        **options: Any,
+    ) -> M:
+        """The tuned recipe: `mars_type` for the hidden matrices, and AdamW for the rest.
+
+        `model` and `overrides` are as for param_groups. `options` are the constructor's, and win
+        over the recipe, but `gamma` and `weight_decay` skip the tensors that it gives none.
+        """
+        return cls(lr=lr, **recipe.arguments(model, mars_type, overrides, options))
 
     def _start(self, groups: list[dict[str, Any]], state: Any, part_of_model: bool) -> None:
         self._roster = Roster(groups, state, part_of_model)
@@ -118,8 +137,13 @@ class Mars(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._enter("add_param_group")
+        named = any("param_names" in group for group in self.param_groups[:1])
+        if named and isinstance(param_group, dict):
+            param_group.setdefault("param_names", [])  # torch wants names in all groups or none
         super().add_param_group(param_group)
-        group = self.param_groups[-1]
+        index, group = len(self.param_groups) - 1, self.param_groups[-1]
+        if named and not group["param_names"]:
+            group["param_names"] = [f"unnamed.{index}.{i}" for i in range(len(group["params"]))]
         try:
             group.update(checked_as_new(group))
             group.setdefault("format_version", 1)

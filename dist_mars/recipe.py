@@ -1,0 +1,44 @@
+"""The tuned settings that `for_model` gives to each of a model's tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from dist_mars.algorithm.preconditioners import is_elementwise
+from dist_mars.groups import Choice, Overrides, choices, grouped
+from dist_mars.options import DEFAULTS, checked
+
+COMMON = {"weight_decay": 0.1, "clip_threshold": None, "max_grad_norm": 1.0, "skip_nonfinite": True}
+MATRIX = {"betas": (0.95, 0.95), "gamma": 0.2}
+ELEMENTWISE = {"betas": DEFAULTS["betas"], "gamma": DEFAULTS["gamma"]}
+# A correction as strong as the matrices' harms the embeddings and the head.
+PLAIN_ADAMW = {"betas": (0.9, 0.95), "gamma": 0.0}
+
+
+def arguments(
+    model: nn.Module, mars_type: str, overrides: Overrides | None, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The constructor's. Its defaults are plain AdamW, which suits any group that comes later."""
+    mars_type, given = checked({"mars_type": mars_type})["mars_type"], checked(options)
+    defaults = COMMON | PLAIN_ADAMW | {"weight_decay_1d": 0.0} | given
+    defaults["gamma"] = PLAIN_ADAMW["gamma"]
+    groups = grouped(
+        (choice, _options(choice, mars_type, given))
+        for choice in choices(model, mars_type, overrides)
+    )
+    return {"params": groups, **options, **defaults}
+
+
+def _options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str, Any]:
+    """From the weakest: the recipe, the user's options, the tensor's override."""
+    rule = (choice.options | choice.override)["mars_type"]
+    plain = rule == "adamw" and not (choice.hidden and mars_type == "adamw")
+    tuned = PLAIN_ADAMW if plain else ELEMENTWISE if is_elementwise(rule) else MATRIX
+    # Unless it is None, betas_1d would hide an override's betas from the 1-D tensors.
+    options = tuned | {"betas_1d": None} | choice.options
+    # The user's decay and gamma set how strong these are, and not which tensors have them.
+    spared = ("weight_decay", "gamma") if plain else ("weight_decay",)
+    return (
+        options | {k: given[k] for k in options if k in given and k not in spared} | choice.override
+    )
