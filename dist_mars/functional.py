@@ -66,13 +66,15 @@ class _FunctionalMars:
         ns_steps: int = 5,
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
         cautious_decay: bool = False,
+        keep_last_grad: bool = True,
+        transposed: bool = False,
     ) -> None:
         options = Options(
             lr, betas, eps, weight_decay, gamma, mars_type, optimize_1d, lr_1d_factor,
             betas if betas_1d is None else betas_1d, caution, weight_decay_1d, clip_threshold,
             correct_first_step, amsgrad, maximize, decoupled_weight_decay, max_grad_norm,
             skip_nonfinite, foreach, fused, state_dtype, stacked, split_sizes, split_dim, ns_steps,
-            ns_coefficients, cautious_decay,
+            ns_coefficients, cautious_decay, keep_last_grad, transposed,
         )  # fmt: skip
         if not torch.jit.is_scripting():
             options, params = _checked(options), list(params)

@@ -21,6 +21,8 @@ _DIFFERENTIABLE = (
     "betas", "eps", "weight_decay", "gamma", "lr_1d_factor", "betas_1d", "weight_decay_1d",
 )  # fmt: skip
 
+_DECIDE_ON_FOLDING = ("exact", "clip_threshold", "gamma", "mars_type", "optimize_1d")
+
 
 class Options(NamedTuple):
     """One group's options, in a form that TorchScript can hold. Pickles need new ones last."""
@@ -52,6 +54,8 @@ class Options(NamedTuple):
     ns_steps: int = 5
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315)
     cautious_decay: bool = False
+    keep_last_grad: bool = True
+    transposed: bool = False
 
 
 # Those of Mars, which has three that a functional optimizer cannot have.
@@ -75,6 +79,7 @@ def with_options(constructor: F) -> F:
 def read_options(group: Mapping[str, Any]) -> Options:
     """A group's present options, checked. Tensors are read now, unless a step can take them."""
     values = LATER_OPTIONS | checked(group)
+    _check_folding(values)
     floats = as_floats({name: value for name, value in values.items() if name != "lr"})
     for name in "lr", *(_DIFFERENTIABLE if values.get("differentiable") else ()):
         floats[name] = _each(values[name], lambda tensor: tensor.reshape(()))
@@ -94,6 +99,7 @@ def _each(value: Any, convert: Callable[[Tensor], Any]) -> Any:
 def checked_as_new(group: Mapping[str, Any]) -> dict[str, Any]:
     """As in torch, only here is a negative rate refused: schedulers end on ones like -1e-20."""
     values = checked(group)
+    _check_folding(values)
     if getattr(group["lr"], "is_cpu", True):
         _non_negative("lr", group["lr"])
     if values.get("cautious_decay") and not values["decoupled_weight_decay"]:
@@ -112,6 +118,28 @@ def checked(group: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("differentiable") and (values.get("exact") or values.get("state_dtype")):
         raise ValueError("`differentiable` cannot be combined with `exact` or `state_dtype`.")
     return values
+
+
+def reader_of_last_grad(group: Mapping[str, Any]) -> str | None:
+    """The option that rules out keep_last_grad=False, if there is one."""
+    o = as_floats(checked({k: group.get(k, DEFAULTS[k]) for k in _DECIDE_ON_FOLDING}))
+    if o["exact"]:
+        return "exact=True"
+    if o["clip_threshold"] is not None and o["clip_threshold"] < math.inf:
+        return f"clip_threshold={o['clip_threshold']}"
+    if o["gamma"] and o["mars_type"] in ("adamw", "adamax"):
+        return f"mars_type={o['mars_type']!r} at gamma={o['gamma']}"
+    if o["gamma"] and o["optimize_1d"] and o["mars_type"] != "lion":
+        return f"optimize_1d=True at gamma={o['gamma']}"
+    return None
+
+
+def _check_folding(group: Mapping[str, Any]) -> None:
+    if not group.get("keep_last_grad", True) and (reader := reader_of_last_grad(group)):
+        raise ValueError(
+            f"keep_last_grad=False cannot be combined with {reader}. It needs clip_threshold=None, "
+            "and a matrix type, lion or gamma=0."
+        )
 
 
 def refuse_for_part_of_model(group: Mapping[str, Any]) -> None:
@@ -227,10 +255,10 @@ def _ns_coefficients(name: str, value: Any) -> tuple[float, ...]:
 
 
 def _state_dtype(name: str, value: Any) -> torch.dtype:
-    value = getattr(torch, value) if value in ("bfloat16", "int8") else value
-    if value not in (torch.bfloat16, torch.int8):
+    dtype = {"bfloat16": torch.bfloat16, "int8": torch.int8}.get(str(value).removeprefix("torch."))
+    if dtype is None:
         raise ValueError(f"Invalid {name}: {value!r} (must be None, torch.bfloat16 or torch.int8)")
-    return value
+    return dtype
 
 
 def _optional(check: Any) -> Any:
@@ -268,4 +296,6 @@ _CHECKS = {
     "ns_steps": _ns_steps,
     "ns_coefficients": _ns_coefficients,
     "cautious_decay": _flag,
+    "keep_last_grad": _flag,
+    "transposed": _flag,
 }

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from dist_mars.algorithm.state import CODED_DTYPES
 from dist_mars.compat import private
 from dist_mars.engine.cache import Cache, State
 from dist_mars.engine.comm import ALONE
@@ -101,7 +102,9 @@ class Roster:
             for i, (shard, group) in enumerate(self.shards(settings)):
                 entry = self.state.get(shard.param, {})
                 if is_cut_otherwise(entry, shard):
-                    if ("exp_avg_codes" in entry) != settings.wants_codes(shard.param, group):
+                    if any(key in CODED_DTYPES for key in entry) != settings.wants_codes(
+                        shard.param, group
+                    ):
                         raise RuntimeError(
                             "state_dtype has changed, and the ranks must trade state for that. "
                             "Take a step before you ask for the state."

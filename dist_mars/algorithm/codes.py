@@ -69,13 +69,28 @@ def decoded(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return values
 
 
-def encoded(values: dict[str, Tensor], dim: int, noise: Tensor) -> dict[str, Tensor]:
+def divisor_floor(kind: str, beta1: float, beta2: float) -> float:
+    """A stored divisor is at least this times m^2, or for adamax times |m|.
+
+    Where a gradient stops and beta1^2 > beta2, m over its divisor grows without bound, and would
+    take all of its block's codes. With other betas the ratio stays under half of this limit.
+    """
+    if kind == "adamax":
+        return 0.25
+    slack = max(1 - beta1 * beta1 / max(beta2, 1e-9), (1 - beta1) / 2)
+    return min(0.25, (1 - beta2) * slack / (2 * (1 - beta1) ** 2))
+
+
+def encoded(values: dict[str, Tensor], dim: int, noise: Tensor, floor: float) -> dict[str, Tensor]:
     """`values` with codes and scales for its moments and last_grad. Rows start at `dim`."""
     noise = _noise_by_block(noise, dim)
     result: dict[str, Tensor] = {}
     rounded: dict[str, Tensor] = {}
     for key, value in values.items():
         if key in ["exp_avg_sq", "exp_inf", "max_exp_avg_sq"]:
+            if key != "max_exp_avg_sq":
+                size = values["exp_avg"].abs()
+                value = value.maximum(floor * size if key == "exp_inf" else floor * size * size)
             codes, scales = _to_log(value, dim, noise)
             result[key + "_codes"], result[key + "_scales"] = codes, scales
             rounded[key] = _from_log(codes, scales)

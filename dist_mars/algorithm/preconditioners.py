@@ -21,6 +21,7 @@ class Preconditioner(NamedTuple):
     stacked: bool
     split_sizes: int | list[int] | None
     split_dim: int
+    transposed: bool
     ns_steps: int
     ns_coefficients: tuple[float, float, float]
     beta2: float
@@ -29,8 +30,8 @@ class Preconditioner(NamedTuple):
 
 def preconditioner_for(o: Options) -> Preconditioner:
     return Preconditioner(
-        o.mars_type, o.stacked, o.split_sizes, o.split_dim, o.ns_steps, o.ns_coefficients,
-        o.betas[1], o.eps,
+        o.mars_type, o.stacked, o.split_sizes, o.split_dim, o.transposed, o.ns_steps,
+        o.ns_coefficients, o.betas[1], o.eps,
     )  # fmt: skip
 
 
@@ -44,7 +45,8 @@ class Part(NamedTuple):
     start: int  # along split_dim
     rows: int
     cols: int
-    first_row: int  # in the matrix's row_sq
+    first_neuron: int  # in the matrix's row_sq
+    neurons: int  # its rows, or if it is transposed its columns
 
 
 def stack_dims(p: Preconditioner, shape: list[int]) -> int:
@@ -75,10 +77,10 @@ def parts_of(p: Preconditioner, shape: list[int]) -> list[Part]:
     parts: list[Part] = []
     start = 0
     for i, size in enumerate(sizes):
-        by_columns = p.split_dim == 1
-        parts.append(
-            Part(start, rows, size, i * rows) if by_columns else Part(start, size, cols, start)
-        )
+        sides = [rows, size] if p.split_dim == 1 else [size, cols]
+        neurons = sides[int(p.transposed)]
+        first = start if p.split_dim == int(p.transposed) else i * neurons
+        parts.append(Part(start, sides[0], sides[1], first, neurons))
         start += size
     return parts
 
@@ -88,17 +90,18 @@ def _text(shape: list[int]) -> str:
 
 
 def row_sq_shape(p: Preconditioner, shape: list[int]) -> list[int]:
-    """Parts that lie side by side each have all the rows."""
-    first, parts = stack_dims(p, shape), len(parts_of(p, shape))
-    if p.split_dim == 1 and parts > 1:
-        return shape[:first] + [parts, shape[first]]  # noqa: RUF005 (TorchScript has no *)
-    return shape[: first + 1]
+    """Where the cut goes through the inputs, each part has all the neurons."""
+    sizes, parts = shape[: stack_dims(p, shape)], len(parts_of(p, shape))
+    if p.split_dim != int(p.transposed) and parts > 1:
+        sizes.append(parts)
+    sizes.append(matrix_shape(p, shape)[int(p.transposed)])
+    return sizes
 
 
 def gain(p: Preconditioner, part: Part) -> float:
     """The kernels multiply a tensor's direction by its first part's, in fp32."""
     if p.kind == "shampoo":
-        return math.sqrt(max(1.0, part.rows / max(part.cols, 1)))
+        return math.sqrt(max(1.0, part.neurons / max(part.rows + part.cols - part.neurons, 1)))
     return 0.2 * math.sqrt(max(part.rows, part.cols))
 
 
@@ -113,7 +116,7 @@ def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None) -> N
         length = part.cols if p.split_dim == 1 else part.rows
         own: Tensor | None = None
         if row_sq is not None:
-            own = row_sq.view(len(matrices), -1).narrow(1, part.first_row, part.rows)
+            own = row_sq.view(len(matrices), -1).narrow(1, part.first_neuron, part.neurons)
         extra = gain(p, part) / gain(p, parts[0])
         on_matrices(p, matrices.narrow(1 + p.split_dim, part.start, length), own, extra)
 
@@ -128,8 +131,13 @@ def on_matrices(p: Preconditioner, matrices: Tensor, row_sq: Tensor | None, extr
         given = some.clone() if some.requires_grad else some  # autograd needs what we overwrite
         u = orthogonalize(given, p.ns_steps, p.ns_coefficients)
         if row_sq is not None:
-            u = _rows_evened(p, u.contiguous(), row_sq[start : start + height])
+            u = _rows_evened(p, _by_neuron(p, u).contiguous(), row_sq[start : start + height])
+            u = _by_neuron(p, u)
         some.copy_(u if extra == 1.0 else u.float() * extra)
+
+
+def _by_neuron(p: Preconditioner, matrices: Tensor) -> Tensor:
+    return matrices.transpose(1, 2) if p.transposed else matrices
 
 
 def _rows_evened(p: Preconditioner, o: Tensor, row_sq: Tensor) -> Tensor:

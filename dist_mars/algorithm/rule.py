@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
+
+from dist_mars.algorithm.codes import divisor_floor
 from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.options import Options
 
@@ -10,7 +13,8 @@ class Rule(NamedTuple):
     """The constants of one tensor's update, with the 1-D fallback already resolved."""
 
     kind: str  # a mars_type
-    corrected: bool  # False for the 1-D fallback, which keeps no last_grad
+    corrected: bool  # against a last_grad; False for the 1-D fallback and for keep_last_grad=False
+    folded: bool  # the state has `momentum`, which is m - fold * g, in place of `exp_avg`
     correct_first_step: bool
     caution: bool
     cautious_decay: bool
@@ -18,10 +22,12 @@ class Rule(NamedTuple):
     skip_nonfinite: bool
     sign: float
     k: float
+    fold: float
     clip: float  # inf for no clip
     beta1: float
     beta2: float
     eps: float
+    floor: float  # of an 8-bit divisor
     l2: float
     decay: float
     lr: float
@@ -44,9 +50,17 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
             betas = betas_1d
         if decay_1d is not None:
             decay = decay_1d
+    folded = not o.keep_last_grad and kind not in ["adamw", "adamax"]
+    read = clip < float("inf") or (corrected and not folded and o.gamma > 0)
+    if not o.keep_last_grad and read:  # outside TorchScript, the options' check comes first
+        raise ValueError("keep_last_grad=False needs clip_threshold=None, and no corrected divisor")
+    state_dtype, floor = o.state_dtype, 0.0
+    if state_dtype is not None and state_dtype == torch.int8:
+        floor = divisor_floor(kind, betas[0], betas[1])
     return Rule(
         kind=kind,
-        corrected=corrected,
+        corrected=corrected and o.keep_last_grad,
+        folded=folded,
         correct_first_step=o.correct_first_step,
         caution=o.caution,
         cautious_decay=o.cautious_decay,
@@ -54,10 +68,12 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
         skip_nonfinite=o.skip_nonfinite,
         sign=-1.0 if o.maximize else 1.0,
         k=o.gamma * betas[0] / (1.0 - betas[0]) if corrected else 0.0,
+        fold=o.gamma if folded else 0.0,
         clip=clip,
         beta1=betas[0],
         beta2=betas[1],
         eps=o.eps,
+        floor=floor,
         l2=0.0 if o.decoupled_weight_decay else decay,
         decay=decay if o.decoupled_weight_decay else 0.0,
         lr=lr,

@@ -24,6 +24,7 @@ class Buffer(NamedTuple):
     # the weight only in its first `sharded_dims` dimensions.
     shape: list[int] | None = None
     sharded_dims: int = 0
+    fold: float = 0.0  # for `momentum`: the gamma with which to make it from exp_avg and last_grad
 
 
 def _declared(
@@ -33,7 +34,8 @@ def _declared(
     full = torch.float32 if short else weight
     remainder = torch.int16 if weight == torch.bfloat16 else torch.float32
     return [
-        Buffer("exp_avg", moments, True, "m"),
+        Buffer("exp_avg", moments, not rule.folded, "m"),
+        Buffer("momentum", moments, rule.folded, "m", fold=rule.fold),
         Buffer("exp_avg_sq", moments, rule.kind == "adamw", "v"),
         Buffer("exp_inf", moments, rule.kind == "adamax", "v"),
         Buffer("max_exp_avg_sq", moments, rule.amsgrad, "max_v"),
@@ -51,7 +53,7 @@ def _as_held(b: Buffer, shape: list[int]) -> list[Buffer]:
     signed, blocks = b.column in ["m", "last"], scales_shape(shape)
     codes, scales = (torch.int8, torch.float32) if signed else (torch.uint8, torch.int32)
     return [
-        Buffer(b.key + "_codes", codes, True, b.column, False, True, shape, len(shape)),
+        Buffer(b.key + "_codes", codes, True, b.column, False, True, shape, len(shape), b.fold),
         Buffer(
             b.key + "_scales", scales, True, b.column + "_scales", False, True, blocks, len(blocks)
         ),
@@ -87,6 +89,14 @@ _ALL = [
 ]
 COLUMN_OF = {buffer.key: buffer.column for buffer in _ALL}
 CODED_DTYPES = {b.key: b.dtype for b in _ALL if b.key.endswith(("_codes", "_scales"))}
+
+FOLDED_KEYS = frozenset(key for key in COLUMN_OF if key.startswith("momentum"))
+FIRST_MOMENTS = [key for key, column in COLUMN_OF.items() if column == "m"]
+
+
+def kernel_key(key: str) -> str:
+    """The kernels and the codes treat `momentum` as they do `exp_avg`."""
+    return key.replace("momentum", "exp_avg")
 
 
 def divisors() -> list[str]:

@@ -40,6 +40,8 @@ def momentum(
     c = g
     if rule.corrected:
         c = (g + k.to(p.dtype) * (g - _read(state["last_grad"], p))) * clip.to(p.dtype)
+    elif rule.folded:  # the last gradient's share is in the stored momentum already
+        c = g * (1 + k.to(p.dtype))
     if rule.l2 != 0.0:
         c = c + rule.l2 * p
     return g, c, rule.beta1 * _read(state["exp_avg"], p) + (1 - rule.beta1) * c
@@ -67,7 +69,7 @@ def apply(
     t = state["step"].double() + 1
     p = _master(weight, state)
     g, c, m = momentum(p, grad, state, rule, sums, numel)
-    new = {"step": t, "exp_avg": m}
+    new = {"step": t, "exp_avg": m - rule.fold * g if rule.folded else m}
     if rule.corrected:
         new["last_grad"] = g
     if rule.caution:
@@ -91,12 +93,16 @@ def apply(
 
     if preconditioners.is_elementwise(rule.kind):
         _move(weight, state, rule, u, used if guarded else None)
-    store_state(state, new, place, used if guarded else None)
+    store_state(state, new, rule, place, used if guarded else None)
 
 
-def matrix_momentum(state: dict[str, Tensor], grad: Tensor, rule: Rule) -> Tensor:
+def matrix_momentum(state: dict[str, Tensor], grad: Tensor, rule: Rule, sums: Tensor) -> Tensor:
     """After `apply`, what a matrix type starts from. Its normalisation cancels caution's mean."""
     m = decoded(state)["exp_avg"]
+    if rule.folded:
+        _, _, _, _, scale, _ = sums.unbind(-1)
+        real = torch.promote_types(m.dtype, torch.float32)
+        m = m.to(real) + rule.fold * (grad.to(real) * (scale * rule.sign).to(real))
     if rule.caution:
         m = m * (m.sign() * grad * rule.sign > 0)
     return m.to(torch.bfloat16)
@@ -135,13 +141,14 @@ def store_weight(weight: Tensor, state: dict[str, Tensor], p: Tensor, used: Tens
 def store_state(
     state: dict[str, Tensor],
     new: dict[str, Tensor],
+    rule: Rule,
     place: list[int],
     used: Tensor | None,
 ) -> None:
     noise: Tensor | None = None
     if is_coded(state):
         dim = state["exp_avg_scales"].dim() - 1
-        new = encoded(new, dim, noise_for(state["exp_avg_codes"], place, new["step"]))
+        new = encoded(new, dim, noise_for(state["exp_avg_codes"], place, new["step"]), rule.floor)
     elif state["exp_avg"].dtype == torch.bfloat16:
         noise = noise_for(state["exp_avg"], place, new["step"])
     for name, value in new.items():

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dist_mars.algorithm.state import COLUMN_OF, as_real
+from dist_mars.algorithm.codes import is_coded
+from dist_mars.algorithm.state import COLUMN_OF, as_real, kernel_key
 from dist_mars.compat import private
 from dist_mars.engine.comm import ALONE, Comm
 from dist_mars.engine.settings import Settings
@@ -42,13 +43,14 @@ class Cache:
         for group, shard in zip(groups, shards):
             param, options = shard.param, settings.groups[group]
             keys = ["step", *filter(COLUMN_OF.__contains__, state[param])]
+            held = {kernel_key(key): _alias(private.local(state[param][key])) for key in keys}
             self.tensors.append(
                 Operands(
                     weight=as_real(shard.weight),
-                    state={key: _alias(private.local(state[param][key])) for key in keys},
+                    state=held,
                     rule=settings.rule_index(param, group),
                     shape=(*param.shape, 2) if param.is_complex() else tuple(param.shape),
-                    place=shard.place(coded="exp_avg_codes" in keys),
+                    place=shard.place(coded=is_coded(held)),
                     foreach=options.foreach,
                     fused=options.fused,
                     layout=shard.layout(),

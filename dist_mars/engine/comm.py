@@ -1,6 +1,6 @@
 """What a step needs from the ranks that hold the other shards. This class is for none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -22,6 +22,10 @@ class Comm:
     def start_reduce(self, sums: Tensor, first: int, last: int) -> Callable[[], None]:
         """Starts to add up columns `first` to `last` in place; call the result to wait."""
         return lambda: None
+
+    def team(self, row: int) -> tuple[Hashable, int]:
+        """The ranks that share the work on that tensor's matrices: a key, and their number."""
+        return None, 1
 
     def precondition(self, stacks: Sequence[Stack]) -> None:
         """Turns their momenta into directions, and advances their row_sq."""

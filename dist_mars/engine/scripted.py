@@ -7,7 +7,14 @@ from dist_mars.algorithm import preconditioners, update
 from dist_mars.algorithm.clip import apply_limits, global_norm
 from dist_mars.algorithm.codes import decoded
 from dist_mars.algorithm.rule import Rule, rule_for
-from dist_mars.algorithm.state import Buffer, as_real, divisors, needed_buffers, new_step
+from dist_mars.algorithm.state import (
+    Buffer,
+    as_real,
+    divisors,
+    kernel_key,
+    needed_buffers,
+    new_step,
+)
 from dist_mars.options import Options
 
 
@@ -32,7 +39,7 @@ def scripted_step(
                 shape = buffer.shape
                 like = param if shape is None else param.new_empty(shape)
                 state[param][buffer.key] = torch.zeros_like(like, dtype=buffer.dtype)
-            entry[buffer.key] = as_real(state[param][buffer.key])
+            entry[kernel_key(buffer.key)] = as_real(state[param][buffer.key])
         entries.append(entry)
         row = update.measure(as_real(grads[i]), decoded(entry).get("last_grad"))
         rows.append(row.to(params[0].device))
@@ -61,7 +68,9 @@ def _apply(
     update.apply(weight, grad, state, rule, sums, size, [0, size, 0, size, 0], rule.skip_nonfinite)
     if not preconditioners.is_elementwise(rule.kind) and weight.numel() > 0:
         p, row_sq = preconditioners.preconditioner_for(o), state.get("row_sq")
-        u = update.matrix_momentum(state, grad, rule).clone(memory_format=torch.contiguous_format)
+        u = update.matrix_momentum(state, grad, rule, sums).clone(
+            memory_format=torch.contiguous_format
+        )
         new_row_sq = None if row_sq is None else row_sq.clone()
         preconditioners.precondition(p, u.unsqueeze(0), new_row_sq)
         gain = preconditioners.gain(p, preconditioners.parts_of(p, list(weight.shape))[0])

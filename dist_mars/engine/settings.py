@@ -33,9 +33,9 @@ class Settings:
         """All that decides on buffers and kernels. The other options are free to change."""
         return (
             self.exact,
-            [(rule.kind, rule.corrected, rule.amsgrad) for rule in self.rules],
+            [(rule.kind, rule.corrected, rule.folded, rule.amsgrad) for rule in self.rules],
             [(o.state_dtype, o.foreach, o.fused) for o in self.groups],
-            [(o.stacked, o.split_sizes, o.split_dim) for o in self.groups],
+            [(o.stacked, o.split_sizes, o.split_dim, o.transposed) for o in self.groups],
         )
 
     def rule_index(self, param: Tensor, group: int) -> int:

@@ -1,17 +1,27 @@
 """A step's tensors of the matrix types, stacked so that equal ones share every operation."""
 
+import math
+from collections.abc import Hashable, Iterator
+
 import torch
 from torch import Tensor
 
 from dist_mars.algorithm.clip import USED
 from dist_mars.algorithm.preconditioners import gain, is_elementwise, parts_of
-from dist_mars.engine.comm import Stack
+from dist_mars.engine.comm import Comm, Stack
 from dist_mars.engine.settings import Settings
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.kernels.upload import upload
 
+# The matrices are taken in turns, to bound the copies that are alive at once. A turn has at least
+# so many elements for each rank, since a small one would leave a GPU waiting for the host.
+MOST_TURNS, LEAST_ON_CPU, LEAST_ON_GPU = 16, 1 << 21, 1 << 26
 
-def stack_momenta(kernels: Dispatch, settings: Settings) -> list[Stack]:
+Turn = list[list[int]]  # the rows of each stack
+
+
+def turns(kernels: Dispatch, settings: Settings, comm: Comm) -> Iterator[Turn]:
+    """Only a team's own tensors decide on its turns, so all its ranks take the same."""
     tensors = kernels.tensors
     # Groups that differ only in their rate, say, share a stack.
     keys = [tuple(str(x) if type(x) is list else x for x in p) for p in settings.preconditioners]
@@ -19,13 +29,39 @@ def stack_momenta(kernels: Dispatch, settings: Settings) -> list[Stack]:
     for i, (t, grad) in enumerate(zip(tensors, kernels.grads)):
         if grad is not None and not is_elementwise(settings.rules[t.rule].kind) and all(t.shape):
             equal.setdefault((keys[t.rule // 2], t.layout), []).append(i)
-    momenta = [_like_weights(tensors[rows[0]].weight, len(rows)) for rows in equal.values()]
-    targets = _by_row(len(tensors), list(equal.values()), momenta)
+    teams: dict[tuple[Hashable, int], Turn] = {}
+    for rows in equal.values():
+        teams.setdefault(comm.team(rows[0]), []).append(rows)
+    for (_, ranks), stacks in teams.items():
+        least = LEAST_ON_CPU if tensors[stacks[0][0]].weight.is_cpu else LEAST_ON_GPU
+        sizes = [math.prod(tensors[rows[0]].shape) for rows in stacks]
+        yield from _cut(stacks, sizes, least * ranks, ranks)
+
+
+def _cut(stacks: Turn, sizes: list[int], least: int, ranks: int) -> Iterator[Turn]:
+    enough = max(least, sum(len(rows) * size for rows, size in zip(stacks, sizes)) // MOST_TURNS)
+    turn: dict[int, list[int]] = {}
+    count = elements = 0
+    for index, (rows, size) in enumerate(zip(stacks, sizes)):
+        for row in rows:
+            turn.setdefault(index, []).append(row)
+            count, elements = count + 1, elements + size
+            if elements >= enough and (count % ranks == 0 or count >= 8 * ranks):  # none idles long
+                yield list(turn.values())
+                turn, count, elements = {}, 0, 0
+    if turn:
+        yield list(turn.values())
+
+
+def stack_momenta(kernels: Dispatch, settings: Settings, turn: Turn, sums: Tensor) -> list[Stack]:
+    tensors = kernels.tensors
+    momenta = [_like_weights(tensors[rows[0]].weight, len(rows)) for rows in turn]
+    targets = _by_row(len(tensors), turn, momenta)
     if torch.is_grad_enabled():  # autograd cannot follow a write to one view of many
         targets = [None if target is None else target.clone() for target in targets]
-    kernels.write_momenta(targets)
+    kernels.write_momenta(targets, sums)
     stacks = []
-    for rows, values in zip(equal.values(), momenta):
+    for rows, values in zip(turn, momenta):
         first = tensors[rows[0]]
         if torch.is_grad_enabled():
             values = torch.stack([m for i in rows if (m := targets[i]) is not None])

@@ -11,7 +11,7 @@ from torch import Tensor
 from dist_mars.algorithm.clip import AGREE, GG, USED, apply_limits, global_norm
 from dist_mars.engine.comm import ALONE, Comm
 from dist_mars.engine.settings import Settings
-from dist_mars.engine.stacks import move_along_stacks, stack_momenta
+from dist_mars.engine.stacks import move_along_stacks, stack_momenta, turns
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.kernels.upload import capturing, upload
 
@@ -126,6 +126,8 @@ class Step:
         """Moves the weights of the matrix types."""
         if not self.settings.elementwise:
             with torch.autocast(self.sums.device.type, enabled=False):
-                stacks = stack_momenta(self.kernels, self.settings)
-                self.comm.precondition(stacks)
-                move_along_stacks(self.kernels, stacks, self.sums, self.may_skip)
+                for turn in turns(self.kernels, self.settings, self.comm):
+                    stacks = stack_momenta(self.kernels, self.settings, turn, self.sums)
+                    self.comm.precondition(stacks)
+                    move_along_stacks(self.kernels, stacks, self.sums, self.may_skip)
+                    del stacks  # before the next are made

@@ -73,7 +73,7 @@ class Kernel(ABC):
         """Updates state and weights. Weights of the matrix types are left alone."""
 
     @abstractmethod
-    def write_momenta(self, targets: Sequence[Tensor | None]) -> None:
+    def write_momenta(self, targets: Sequence[Tensor | None], sums: Tensor) -> None:
         """After `apply`, fills bf16 tensors that are laid out like the weights."""
 
     @abstractmethod

@@ -179,6 +179,15 @@ INLINE void to_log(const Blocks blocks, void* codes, uint32_t* scales, float* x)
     }
 }
 
+// See divisor_floor in codes.py.
+INLINE void raise_divisor(int size, float* v, const float* m, float floor, bool is_square) {
+    each_register<Floats>(0, size, [&](int64_t i, int n) ALWAYS {
+        Floats x = (Floats)(near<Words>(m, i, n) & 0x7FFFFFFF);
+        // As integers, so that a NaN wins.
+        write(v, i, n, larger(near<Words>(v, i, n), (Words)(is_square ? floor * x * x : floor * x)));
+    });
+}
+
 // What the first moment is stored over: a power of two near the root of `v`, or near `v` itself.
 INLINE Words unit_bits(Words v, bool is_square) {
     return ((v >> (Words{} + is_square)) + (is_square ? 0x1FC00000 : 0x800000)) & 0x7F800000;

@@ -23,8 +23,8 @@ struct Operands {
     int64_t size, span, whole_size, offset, run, gap, outer_run, outer_gap, rule, first_chunk;
 };
 struct Rule {
-    double kind, corrected, correct_first_step, caution, cautious_decay, amsgrad, skip_nonfinite;
-    double sign, k, clip, beta1, beta2, eps, l2, decay, lr;
+    double kind, corrected, folded, correct_first_step, caution, cautious_decay, amsgrad, skip_nonfinite;
+    double sign, k, fold, clip, beta1, beta2, eps, floor, l2, decay, lr;
 };
 struct Sums {
     double gg, gl, ll, used, scale, agree;
@@ -61,13 +61,13 @@ template <class T>
 struct Factors {
     int kind;
     bool corrected, caution, cautious_decay, amsgrad, finite;
-    T scale, k, clip, l2, beta1, rest1, beta2, rest2, eps, gain, unbias2, decay, lr;
+    T scale, k, fold, clip, l2, beta1, rest1, beta2, rest2, eps, gain, unbias2, decay, lr;
     uint32_t seed;
 
     Factors(const Operands& tensor, const Rule& r, const Sums& sums)
         : kind(int(r.kind)), corrected(r.corrected), caution(r.caution),
           cautious_decay(r.cautious_decay), amsgrad(r.amsgrad), finite(std::isfinite(sums.gg + sums.scale)),
-          scale(sums.scale * r.sign), clip(1), l2(r.l2), beta1(r.beta1), rest1(1 - r.beta1),
+          scale(sums.scale * r.sign), fold(r.fold), clip(1), l2(r.l2), beta1(r.beta1), rest1(1 - r.beta1),
           beta2(r.beta2), rest2(1 - r.beta2), eps(r.eps), decay(r.decay), lr(r.lr) {
         double t = double(*tensor.step) + 1;
         bool known = sums.ll != tensor.whole_size * 0x1p-200;  // see no_gradient in clip.py
@@ -135,7 +135,7 @@ struct Kernel {
     }
 
     static INLINE V momentum(const Operands& s, const Factors<T>& f, V p, V g, V& c, int64_t i, int n) {
-        c = f.corrected ? (g + f.k * (g - load<V, S>(s.last, i, n))) * f.clip : g;
+        c = f.corrected ? (g + f.k * (g - load<V, S>(s.last, i, n))) * f.clip : g * (1 + f.k);
         if (f.l2 != 0) c += f.l2 * p;
         return f.beta1 * load<V, S>(s.m, i, n) + f.rest1 * c;
     }
@@ -168,7 +168,7 @@ struct Kernel {
         const Operands s = operands;  // copies, which no store in the loop can change
         Factors<T> f = factors;
         // Known to the compiler, these free the loop of its branches and of their registers.
-        if (USUAL) f.kind = ADAMW, f.corrected = true, f.caution = f.cautious_decay = f.amsgrad = false, f.l2 = 0;
+        if (USUAL) f.kind = ADAMW, f.corrected = true, f.caution = f.cautious_decay = f.amsgrad = false, f.l2 = f.fold = 0;
         Words keys = lane_numbers() + uint32_t(key + begin);
         each_register<V>(begin, end, [&](int64_t i, int n) ALWAYS {
             Words noise = hashed(keys);
@@ -178,7 +178,7 @@ struct Kernel {
             V m = momentum(s, f, p, g, c, i, n);
             // Before any store: the buffers often start at one place in a page, which stalls a later load.
             V v = f.kind == ADAMW || f.kind == ADAMAX ? f.beta2 * load<V, S>(s.v, i, n) : V{};
-            store<S, USUAL>(s.m, i, n, m, noise & 0xFFFF);
+            store<S, USUAL>(s.m, i, n, f.fold != 0 ? m - f.fold * g : m, noise & 0xFFFF);
             if (f.corrected) store_nearest<S, USUAL>(s.last, i, n, g);
             if (f.kind == MOMENTUM_ONLY) return;
             if (f.caution) m *= m * g > 0 ? V{} + 1 : V{};
@@ -203,12 +203,12 @@ struct Kernel {
         });
     }
 
-    static void write_momenta(const Operands s, const Rule& rule, const void* grad, void* out, int64_t begin, int64_t end) {
-        const bool caution = rule.caution;
+    static void write_momenta(const Operands s, const Rule& rule, const Factors<T> f, const void* grad, void* out, int64_t begin, int64_t end) {
         const T sign = rule.sign;
         each_register<V>(begin, end, [&](int64_t i, int n) ALWAYS {
             V m = load<V, S>(s.m, i, n);
-            if (caution) m *= (m < 0 ? -sign : sign) * load<V, G>(grad, i, n) > 0 ? V{} + 1 : V{};
+            if (f.fold != 0) m += f.fold * (load<V, G>(grad, i, n) * f.scale);
+            if (f.caution) m *= (m < 0 ? -sign : sign) * load<V, G>(grad, i, n) > 0 ? V{} + 1 : V{};
             store_nearest<BF16>(out, i, n, converted<Floats>(m));
         });
     }
@@ -247,7 +247,7 @@ struct Kernel {
             from_stored_moment(n, m.at, divisor, f.kind == ADAMW);
             if (phase == WRITE_MOMENTA) {
                 Window<uint16_t> out(s, blocks, job.direction(i));
-                write_momenta(t, rule, grad.data(), out.data(), 0, n);
+                write_momenta(t, rule, f, grad.data(), out.data(), 0, n);
                 out.put_back();
                 continue;
             }
@@ -265,6 +265,7 @@ struct Kernel {
                 if (s.run < s.size) at += at / s.run * s.gap + at / s.outer_run * s.outer_gap;
                 blocks.seeds[b] = hashed(f.seed + uint32_t(s.offset + at));
             }
+            if (s.v) raise_divisor(n, v.at, m.at, rule.floor, f.kind == ADAMW);
             if (s.v) to_log(blocks, s.v, s.v_scales, v.at);
             if (s.max_v) to_log(blocks, s.max_v, s.max_v_scales, max_v.at);
             to_stored_moment(n, m.at, divisor, f.kind == ADAMW);
@@ -286,7 +287,7 @@ struct Kernel {
         } else if (phase == COUNT) {
             job.partials[chunk].gg = count(s, {s, rule, job.sums[i]}, job.grad(i), begin, end);
         } else if (phase == WRITE_MOMENTA) {
-            write_momenta(s, rule, job.grad(i), job.direction(i), begin, end);
+            write_momenta(s, rule, {s, rule, job.sums[i]}, job.grad(i), job.direction(i), begin, end);
         } else if (phase == MOVE) {
             move(s, {s, rule, job.sums[i]}, job.direction(i), job.gains[i], begin, end);
         } else {

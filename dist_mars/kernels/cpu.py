@@ -64,9 +64,9 @@ class CpuKernel(Kernel):
     def measure_and_apply(self) -> Tensor:
         return self._run(MEASURE_AND_APPLY, self.new_sums())
 
-    def write_momenta(self, targets: Sequence[Tensor | None]) -> None:
+    def write_momenta(self, targets: Sequence[Tensor | None], sums: Tensor) -> None:
         self._directions = array("q", tables.addresses_of(targets))
-        self._run(WRITE_MOMENTA, self.new_sums())
+        self._run(WRITE_MOMENTA, sums)
 
     def move(self, directions: Sequence[Tensor | None], gains: list[float], sums: Tensor) -> None:
         self._directions = array("q", tables.addresses_of(directions))

@@ -76,9 +76,9 @@ class TritonKernel(Kernel):
         self._per_tensor(programs.prepare, self._rules, sums, self._factors, True)
         self._per_chunk(programs.apply, self._rules, self._factors, *self._dtypes)
 
-    def write_momenta(self, targets: Sequence[Tensor | None]) -> None:
+    def write_momenta(self, targets: Sequence[Tensor | None], sums: Tensor) -> None:
         table = self._direction_table.of(tables.addresses_of(targets))
-        self._per_chunk(programs.write_momenta, self._rules, table, *self._dtypes[1:])
+        self._per_chunk(programs.write_momenta, self._rules, table, sums, *self._dtypes[1:])
 
     def move(self, directions: Sequence[Tensor | None], gains: list[float], sums: Tensor) -> None:
         table = self._direction_table.of(tables.addresses_of(directions))

@@ -1,6 +1,6 @@
 """Any mix of tensors, handed to the kernels that suit them and seen as one table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from dist_mars.algorithm.rule import Rule
 from dist_mars.algorithm.state import as_real
 from dist_mars.compat import private
 from dist_mars.kernels import select
-from dist_mars.kernels.base import Operands
+from dist_mars.kernels.base import Kernel, Operands
 from dist_mars.kernels.strides import same_layout
 from dist_mars.kernels.upload import Table, refuse_set_up_under_capture, upload
 
@@ -78,17 +78,21 @@ class Dispatch:
             sums[:, AGREE].index_copy_(0, rows, part[:, AGREE].to(self.device))
 
     def apply(self, sums: Tensor) -> None:
-        for kernel, rows in zip(self._kernels, self._rows):
-            kernel.apply(sums if len(self._kernels) == 1 else sums[rows].to(kernel.device))
+        for kernel, _, part in self._parts(sums):
+            kernel.apply(part)
 
-    def write_momenta(self, targets: Sequence[Tensor | None]) -> None:
-        for kernel, members in zip(self._kernels, self._members):
-            kernel.write_momenta([targets[i] for i in members])
+    def write_momenta(self, targets: Sequence[Tensor | None], sums: Tensor) -> None:
+        for kernel, members, part in self._parts(sums):
+            kernel.write_momenta([targets[i] for i in members], part)
 
     def move(self, directions: Sequence[Tensor | None], gains: list[float], sums: Tensor) -> None:
-        for kernel, members, rows in zip(self._kernels, self._members, self._rows):
-            part = sums if len(self._kernels) == 1 else sums[rows].to(kernel.device)
+        for kernel, members, part in self._parts(sums):
             kernel.move([directions[i] for i in members], [gains[i] for i in members], part)
+
+    def _parts(self, sums: Tensor) -> Iterator[tuple[Kernel, list[int], Tensor]]:
+        """Each kernel, with the numbers of its rows and those rows of the table."""
+        for kernel, members, rows in zip(self._kernels, self._members, self._rows):
+            yield kernel, members, sums if len(self._kernels) == 1 else sums[rows].to(kernel.device)
 
     def measure_and_apply(self) -> Tensor:
         return self._joined([kernel.measure_and_apply() for kernel in self._kernels])

@@ -103,6 +103,8 @@ def _apply(run: Run) -> None:
         torch._foreach_add_(c, g)
         torch._foreach_mul_(c, run.each(clip))
         new["last_grad"] = g
+    elif rule.folded:
+        c = torch._foreach_mul(g, run.each(1 + k))
     if rule.l2:
         c = torch._foreach_add(c, p, alpha=rule.l2)
     m = new["exp_avg"] = run.state("exp_avg")
@@ -115,12 +117,14 @@ def _apply(run: Run) -> None:
             torch._foreach_add_(u, _cautious(p, u) if rule.cautious_decay else p, alpha=rule.decay)
         torch._foreach_mul_(u, rule.lr)
         torch._foreach_sub_(p, u)
+    if rule.folded:
+        torch._foreach_sub_(m, g, alpha=rule.fold)
     flags = run.sums[:, USED].unbind() if run.guarded else [None] * len(p)
     for i, (tensor, used) in enumerate(zip(run.tensors, flags)):
         if p[i] is not tensor.weight:
             update.store_weight(tensor.weight, tensor.state, p[i], used)
         copies = {name: new[name][i] for name in new if new[name][i] is not tensor.state[name]}
-        update.store_state(tensor.state, copies, tensor.place, used)
+        update.store_state(tensor.state, copies, rule, tensor.place, used)
 
 
 def _cautious(p: Tensors, u: Tensors) -> Tensors:

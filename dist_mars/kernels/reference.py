@@ -37,10 +37,10 @@ class ReferenceKernel(Kernel):
     def apply_one(self, t: Operands, grad: Tensor, rule: Rule, sums: Tensor) -> None:
         apply(t.weight, grad, t.state, rule, sums, math.prod(t.shape), t.place, self.guarded)
 
-    def write_momenta(self, targets: Sequence[Tensor | None]) -> None:
+    def write_momenta(self, targets: Sequence[Tensor | None], sums: Tensor) -> None:
         for i, tensor, grad, rule in self.present():
             if (target := targets[i]) is not None:
-                target.copy_(matrix_momentum(tensor.state, grad, rule))
+                target.copy_(matrix_momentum(tensor.state, grad, rule, sums[i]))
 
     def move(self, directions: Sequence[Tensor | None], gains: list[float], sums: Tensor) -> None:
         for i, tensor, _, rule in self.present():

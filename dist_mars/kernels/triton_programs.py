@@ -54,7 +54,7 @@ RULE, WHOLE_SIZE = positions(TENSOR_COLUMNS, "rule whole_size")
 KIND, CORRECT_FIRST, CAUTION, SIGN, K, CLIP, BETA1, BETA2, EPS, L2, DECAY, LR = positions(
     Rule._fields, "kind correct_first_step caution sign k clip beta1 beta2 eps l2 decay lr"
 )
-(CAUTIOUS_DECAY,) = positions(Rule._fields, "cautious_decay")
+CAUTIOUS_DECAY, FOLD, FLOOR = positions(Rule._fields, "cautious_decay fold floor")
 GG, GL, LL, USED, SCALE, AGREE = map(
     tl.constexpr, (clip.GG, clip.GL, clip.LL, clip.USED, clip.SCALE, clip.AGREE)
 )
@@ -177,7 +177,7 @@ def _momentum_constants(rule, f, real: tl.constexpr):
 
 @triton.jit
 def _momentum(p, g, last, m, corrected, k, clip, l2, beta1, rest1):
-    c = tl.where(corrected, (g + k * (g - last)) * clip, g)
+    c = tl.where(corrected, (g + k * (g - last)) * clip, g * (1 + k))
     c = tl.where(l2 != 0, c + l2 * p, c)
     return c, beta1 * m + rest1 * c
 
@@ -231,13 +231,19 @@ def _moved(p, u, lr, decay, decay_against):
 
 
 @triton.jit
+def _raised(divisor, least, S: tl.constexpr):
+    """See divisor_floor in codes.py."""
+    return tl.maximum(divisor, least, propagate_nan=tl.PropagateNan.ALL) if S == INT8 else divisor
+
+
+@triton.jit
 def _apply_chunk(
     entry, begin, end, args, W: tl.constexpr, G: tl.constexpr, S: tl.constexpr, ACCESS: tl.constexpr
 ):
-    grad, buffers, kind, caution, seeds, scale, first, second, moving = args
+    grad, buffers, kind, caution, seeds, scale, fold, first, second, moving = args
     m_buffer, v_buffer, peak_buffer, last_buffer = buffers
     k, clip, l2, beta1, rest1 = first
-    beta2, rest2, gain, unbias2, eps = second
+    beta2, rest2, gain, unbias2, eps, floor = second
     lr, decay, decay_against = moving
     shape = shape_of(entry, begin, ACCESS)
     N: tl.constexpr = tile_size(W, S, ACCESS)
@@ -258,7 +264,7 @@ def _apply_chunk(
             u *= (m * g > 0).to(m.dtype)
         if kind == ADAMW:
             divisor = beta2 * v + rest2 * c * c
-            v = store_second(v_buffer, state, divisor, noise, S, ACCESS)
+            v = store_second(v_buffer, state, _raised(divisor, floor * m * m, S), noise, S, ACCESS)
             if peak_buffer[0] != 0:
                 peak = load_second(peak_buffer, state, S, ACCESS)
                 divisor = tl.maximum(peak, divisor, propagate_nan=tl.PropagateNan.ALL)
@@ -266,9 +272,11 @@ def _apply_chunk(
             u = u * gain / (tl.sqrt(divisor * unbias2) + eps)
         elif kind == ADAMAX:
             divisor = tl.maximum(beta2 * v, tl.abs(c) + eps, propagate_nan=tl.PropagateNan.ALL)
-            v = store_second(v_buffer, state, divisor, noise, S, ACCESS)
+            v = _raised(divisor, floor * tl.abs(m), S)
+            v = store_second(v_buffer, state, v, noise, S, ACCESS)
             u = u * gain / divisor
         else:
+            m = tl.where(fold != 0, m - fold * g, m)
             u = (u > 0).to(m.dtype) - (u < 0).to(m.dtype)
         store_first(m_buffer, v_buffer, state, m, v, noise, kind == ADAMW, S, ACCESS)
         if kind != MOMENTUM_ONLY:
@@ -284,11 +292,19 @@ def apply(table, grads, owners, rules, factors, W: tl.constexpr, G: tl.constexpr
         real: tl.constexpr = tl.float64 if W == F64 else tl.float32
         beta2, rest2 = tl.load(rule + BETA2).to(real), (1 - tl.load(rule + BETA2)).to(real)
         scale, gain = tl.load(f + G_FACTOR).to(real), tl.load(f + GAIN).to(real)
-        second = beta2, rest2, gain, tl.load(f + UNBIAS2).to(real), tl.load(rule + EPS).to(real)
+        fold, eps = tl.load(rule + FOLD).to(real), tl.load(rule + EPS).to(real)
+        second = (
+            beta2,
+            rest2,
+            gain,
+            tl.load(f + UNBIAS2).to(real),
+            eps,
+            tl.load(rule + FLOOR).to(real),
+        )
         first, moving = _momentum_constants(rule, f, real), _move_constants(rule, real)
         kind, caution = tl.load(rule + KIND).to(tl.int32), tl.load(rule + CAUTION) != 0
         seeds = noise_constants(entry, tl.load(f + T))
-        args = grad, buffers_of(entry), kind, caution, seeds, scale, first, second, moving
+        args = grad, buffers_of(entry), kind, caution, seeds, scale, fold, first, second, moving
         on_chunk(_apply_chunk, entry, grad, args, W, G, S)
 
 
@@ -296,26 +312,30 @@ def apply(table, grads, owners, rules, factors, W: tl.constexpr, G: tl.constexpr
 def _write_momenta_chunk(
     entry, begin, end, args, W: tl.constexpr, G: tl.constexpr, S: tl.constexpr, ACCESS: tl.constexpr
 ):
-    grad, rule, out = args
+    grad, rule, scale, out = args
     shape, buffers = shape_of(entry, begin, ACCESS), buffers_of(entry)
     caution, sign = tl.load(rule + CAUTION) != 0, tl.load(rule + SIGN).to(tl.float32)
+    fold, scale = tl.load(rule + FOLD).to(tl.float32), scale.to(tl.float32) * sign
     N: tl.constexpr = tile_size(BF16, S, ACCESS) if S == INT8 else 2 * TILE
     start = begin
     while start < end:
         at, mask, state = tile_at(entry, shape, start, N, S, ACCESS)
         start += N
         m = load_moments(buffers[0], buffers[1], state, False, S, ACCESS)[0].to(tl.float32)
+        if fold != 0:
+            m += fold * (load(grad, at, mask, G, ACCESS).to(tl.float32) * scale)
         if caution:
             m *= (tl.where(m < 0, -sign, sign) * load(grad, at, mask, G, ACCESS) > 0).to(tl.float32)
         store(out, at, mask, m, nearest(m), BF16, ACCESS)
 
 
 @triton.jit
-def write_momenta(table, grads, owners, rules, targets, G: tl.constexpr, S: tl.constexpr):
+def write_momenta(table, grads, owners, rules, targets, sums, G: tl.constexpr, S: tl.constexpr):
     i, entry, grad = locate(table, grads, owners)
     rule, out = rules + tl.load(entry + RULE) * RULE_WIDTH, tl.load(targets + i)
     if out != -1:
-        on_chunk(_write_momenta_chunk, entry, grad | out, (grad, rule, out), F32, G, S)
+        args = grad, rule, tl.load(sums + i * SUMS_WIDTH + SCALE), out
+        on_chunk(_write_momenta_chunk, entry, grad | out, args, F32, G, S)
 
 
 @triton.jit

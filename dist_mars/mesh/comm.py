@@ -1,6 +1,7 @@
 """The collectives of a step over shards on a mesh."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,6 +68,12 @@ class MeshComm(Comm):
         for axis in self._axes[:-1]:
             start(axis)()
         return start(self._axes[-1])
+
+    def team(self, row: int) -> tuple[Hashable, int]:
+        shard = self._shards[row]
+        if not isinstance(shard, MeshShard):
+            return None, 1
+        return shard.mesh, math.prod(map(shard.mesh.size, shard.splits()))
 
     def precondition(self, stacks: Sequence[Stack]) -> None:
         precondition_shards(stacks, [self._shards[stack.rows[0]] for stack in stacks])

@@ -86,7 +86,7 @@ class Pile:
         self.row_sq = stack.row_sq
         if self.row_sq is not None:
             all_parts = self.row_sq.view(len(self.held), -1)
-            self.row_sq = all_parts.narrow(1, self.part.first_row, self.part.rows)
+            self.row_sq = all_parts.narrow(1, self.part.first_neuron, self.part.neurons)
 
     def overlap(self, ranks: int, rank: int) -> tuple[int, int, int]:
         """`rank`'s piece of the part: its start in that shard and in the part, and its length."""

@@ -10,7 +10,18 @@ from torch.distributed.tensor import DTensor
 from dist_mars.algorithm import codes
 from dist_mars.algorithm.clip import no_gradient
 from dist_mars.algorithm.precision import noise_for
-from dist_mars.algorithm.state import CODED_DTYPES, COLUMN_OF, Buffer, divisors, new_step, plain_key
+from dist_mars.algorithm.state import (
+    CODED_DTYPES,
+    COLUMN_OF,
+    FIRST_MOMENTS,
+    FOLDED_KEYS,
+    Buffer,
+    as_real,
+    divisors,
+    kernel_key,
+    new_step,
+    plain_key,
+)
 from dist_mars.compat import private
 from dist_mars.engine.cache import State
 from dist_mars.engine.shard import Shard
@@ -36,6 +47,42 @@ def conformed(
 
     State arrives in any form: timm's, a wrapper's, or our own from before the model moved.
     """
+    was_folded = not FOLDED_KEYS.isdisjoint(entry)
+    entry = {kernel_key(key) if key in FOLDED_KEYS else key: value for key, value in entry.items()}
+    held = {plain_key(key) for key in entry if key in COLUMN_OF}
+    folds = [buffer.fold for buffer in buffers if buffer.key in FOLDED_KEYS]
+    if folds and "exp_avg" in held and not was_folded:
+        entry = _folded(entry, shard, folds[0], known="last_grad" in held)
+    keys = {kernel_key(buffer.key): buffer.key for buffer in buffers}
+    result = _laid_out(entry, shard, [b._replace(key=k) for k, b in zip(keys, buffers)], copy)
+    # Beside what was `momentum`, a last_grad of zeros goes on exactly.
+    made = "last_grad" in set(map(plain_key, keys)) - held
+    if made and not was_folded and "exp_avg" in held and result["step"] > 0:
+        _forget_last_grad(result)
+    return {keys.get(key, key): value for key, value in result.items()}
+
+
+def _folded(entry: Mapping[str, Any], shard: Shard, gamma: float, known: bool) -> dict[str, Any]:
+    """With exp_avg - gamma * last_grad. Its own mean stands in for a gradient that is unknown."""
+    dtype = torch.promote_types(shard.param.dtype, torch.float32)
+    keys = ["exp_avg", "last_grad"][: 1 + known]
+    plain = _laid_out(entry, shard, [Buffer(key, dtype, True, "") for key in keys], copy=True)
+    m, last = (as_real(private.local(plain[key])) for key in (keys[0], keys[-1]))
+    m -= gamma * torch.where(last == no_gradient(), m, last)
+    kept = {key: value for key, value in entry.items() if key not in CODED_DTYPES}
+    return kept | {"exp_avg": plain["exp_avg"]}
+
+
+def _forget_last_grad(entry: Mapping[str, Tensor]) -> None:
+    if "last_grad_codes" in entry:
+        private.local(entry["last_grad_codes"]).fill_(1)
+    for key in entry.keys() & {"last_grad", "last_grad_scales"}:
+        as_real(private.local(entry[key])).fill_(no_gradient())
+
+
+def _laid_out(
+    entry: Mapping[str, Any], shard: Shard, buffers: Sequence[Buffer], copy: bool = False
+) -> dict[str, Any]:
     held = {plain_key(key) for key in entry if key in COLUMN_OF}
     if "exp_avg" in held and {plain_key(buffer.key) for buffer in buffers} & set(divisors()) - held:
         # An old momentum over a new divisor has no bound, so the tensor starts afresh.
@@ -71,12 +118,13 @@ def _recoded(
     coded = [plain_key(buffer.key) for buffer in buffers if buffer.key.endswith("_codes")]
     if not coded or "exp_avg" not in entry:  # zeros need no coding
         return entry
-    plain = conformed(entry, shard, [Buffer(key, torch.float32, True, "") for key in coded])
+    plain = _laid_out(entry, shard, [Buffer(key, torch.float32, True, "") for key in coded])
     values = {key: private.local(plain[key]).contiguous() for key in coded}
     noise = noise_for(values["exp_avg"], shard.place(coded=True), step)
     if "exp_inf" in values:  # before a step it is 0, and the first moment is stored over it
         values["exp_inf"] = values["exp_inf"].clamp(min=2.0**-64)
-    new = codes.encoded(values, codes.row_dim(list(shard.param.shape)), noise)
+    floor = 2.0**-5 if "exp_inf" in values else 2.0**-10  # low enough for any usual betas
+    new = codes.encoded(values, codes.row_dim(list(shard.param.shape)), noise, floor)
     if "last_grad" in values:  # the mark for none must come through exactly
         none = (values["last_grad"] == no_gradient()).all()
         new["last_grad_codes"].masked_fill_(none, 1)
@@ -117,7 +165,7 @@ def is_cut_otherwise(entry: Mapping[str, Any], shard: Shard) -> bool:
 
     A change to or from 8-bit state can move the cut, and version 0.1 cut thin tensors by rows.
     """
-    m = entry.get("exp_avg", entry.get("exp_avg_codes"))
+    m = next((entry[key] for key in FIRST_MOMENTS if key in entry), None)
     if not isinstance(m, DTensor) or not isinstance(shard, MeshShard):
         return False
     theirs, ours = ((x.shape, list(x.get_coordinate() or ())) for x in (m.device_mesh, shard.mesh))

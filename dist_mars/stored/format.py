@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from dist_mars.options import LATER_OPTIONS, checked
 
 
@@ -22,7 +20,7 @@ def version_for(group: Mapping[str, Any]) -> int | tuple:
     """
     if later := checked({name: group[name] for name in LATER_OPTIONS if name in group}):
         return 3, *later.items()
-    coded = group.get("state_dtype") in (torch.int8, "int8")
+    coded = str(group.get("state_dtype")).endswith("int8")
     return 2 if coded or group.get("mars_type") == "normuon" else 1
 
 

@@ -1,17 +1,23 @@
 """Reads a state dict into new groups and state, touching nothing that is live."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
 
-from dist_mars.algorithm.clip import no_gradient
-from dist_mars.algorithm.state import CODED_DTYPES, COLUMN_OF, as_real, plain_key
-from dist_mars.compat import private
+from dist_mars.algorithm.state import (
+    CODED_DTYPES,
+    COLUMN_OF,
+    FIRST_MOMENTS,
+    FOLDED_KEYS,
+    kernel_key,
+    plain_key,
+)
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
-from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked
+from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, reader_of_last_grad
 from dist_mars.stored.convert import conformed, is_cut_otherwise
 from dist_mars.stored.format import upgraded, version_for
 from dist_mars.stored.torch_optim import DIVISORS, rule_of, translated_entry, translated_group
@@ -39,6 +45,7 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
                 f"not {len(ours['params'])}"
             )
         kept = {name: ours[name] for name in ("params", *EXECUTION_OPTIONS)}
+        kept["keep_last_grad"] = ours.get("keep_last_grad", True)
         if (written := stored["param_groups"][index]).get("format_version") == 2:
             if version_for(written) == 1:
                 raise ValueError(
@@ -50,6 +57,12 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
         # The rate is left to the next step: it may never be used.
         options = checked({key: value for key, value in theirs.items() if key != "lr"})
         groups.append(ours | deepcopy({**theirs, **options}) | kept)
+        if not kept["keep_last_grad"] and (reader := reader_of_last_grad(groups[-1])):
+            warnings.warn(
+                f"group {index} was stored with {reader}, so it now has keep_last_grad=True",
+                stacklevel=2,
+            )
+            groups[-1]["keep_last_grad"] = True
     return groups
 
 
@@ -74,20 +87,21 @@ def loaded_state(
                 if is_cut_otherwise(entry, shard):  # the caller mends that, once all ranks agree
                     state[param] = entry
                     continue
-                needed = {"step", *(plain_key(b.key) for b in buffers if b.must_be_stored)}
-                held = {plain_key(key) for key in entry if isinstance(key, str)}
+                needed = {plain_key(kernel_key(b.key)) for b in buffers if b.must_be_stored}
+                held = {plain_key(kernel_key(key)) for key in entry if isinstance(key, str)}
+                missing = {"step", *needed} - held
                 # What only our rules have is made. A new prev_param corrects nothing.
                 # Other optimizers have such groups too, so the entry must bear the rule out.
                 proof = {"step", "exp_avg", DIVISORS.get(rule_of(theirs), "exp_avg")}
-                made = needed - held if rule_of(theirs) and proof <= held else set()
-                missing = needed - held - made
+                if rule_of(theirs) and proof <= held:
+                    missing = set()
+                elif "format_version" in theirs and not upgraded(theirs)["keep_last_grad"]:
+                    missing -= {"last_grad"}
                 if missing:
                     raise ValueError(f"it lacks {', '.join(sorted(missing))}")
                 # torch.distributed.checkpoint loads in place and hands our own tensors back.
                 ours = all(entry.get(name) is live.get(param, {}).get(name) for name in COLUMN_OF)
                 state[param] = conformed(entry, shard, buffers, copy=not ours)
-                if "last_grad" in made:
-                    _forget_last_grad(state[param])
             except ValueError as error:
                 raise ValueError(f"cannot load the state of parameter {key!r}: {error}") from None
     return state | entries  # torch keeps state that belongs to no parameter, too
@@ -96,21 +110,17 @@ def loaded_state(
 def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
     """Without what set_state_dict adds for live buffers that the checkpoint has in another form."""
     kept = {k: v for k, v in entry.items() if k not in COLUMN_OF or not isinstance(v, dict)}
-    if "exp_avg" in kept and "exp_avg_codes" in kept:
-        forms = {k for k in kept if k in CODED_DTYPES}
-        if kept["exp_avg_codes"] is not live.get("exp_avg_codes"):
-            forms = set(map(plain_key, forms))
-            if kept["exp_avg"] is not live.get("exp_avg"):
-                raise ValueError("it has both exp_avg and exp_avg_codes")
-        kept = {k: v for k, v in kept.items() if k not in forms}
-    return kept
-
-
-def _forget_last_grad(entry: Mapping[str, Tensor]) -> None:
-    if "last_grad_codes" in entry:
-        private.local(entry["last_grad_codes"]).fill_(1)
-    values = entry["last_grad_scales" if "last_grad_codes" in entry else "last_grad"]
-    as_real(private.local(values)).fill_(no_gradient())
+    forms = [key for key in FIRST_MOMENTS if key in kept]
+    if len(forms) < 2:
+        return kept
+    first, *more = [key for key in forms if kept[key] is not live.get(key)]
+    if more:
+        raise ValueError(f"it has both {first} and {more[0]}")
+    other = {"exp_avg", "last_grad"} if first in FOLDED_KEYS else {"momentum"}
+    moments = [key for key in COLUMN_OF if plain_key(key) + "_codes" in CODED_DTYPES]
+    recoded = {key for key in moments if (key in CODED_DTYPES) != (first in CODED_DTYPES)}
+    stale = recoded | {key for key in moments if plain_key(key) in other}
+    return {key: value for key, value in kept.items() if key not in stale}
 
 
 def describe(loaded: tuple[Sequence[Group], Mapping[Any, Any]]) -> list[str]:

@@ -97,7 +97,7 @@ def write_group(group: dict[str, Any]) -> None:
     group["format_version"] = version_for(group)
     # torch's helpers cannot gather or offload a dtype. No load reads it, and version 1 takes None.
     if group.get("state_dtype") and introspection.in_checkpoint_helper():
-        group["state_dtype"] = "int8" if group["state_dtype"] in (torch.int8, "int8") else None
+        group["state_dtype"] = "int8" if str(group["state_dtype"]).endswith("int8") else None
 
 
 def move_to_fresh_memory(state: MutableMapping[Tensor, dict[str, Any]]) -> None:

@@ -1,8 +1,12 @@
 """mars_type "muon", "normuon" and "shampoo"."""
 
+import itertools
+
 import pytest
 import tensors
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from oracles import (
     PlainMars,
     assert_near,
@@ -14,6 +18,7 @@ from oracles import (
 
 from dist_mars import Mars, ShardedMars, _FunctionalMars
 from dist_mars.algorithm.precision import master_weight
+from dist_mars.engine import stacks
 
 MATRICES = [(24, 40), (40, 24), (24, 40)]
 
@@ -183,3 +188,34 @@ def test_autograd_runs_through_it():
     by_rate, by_scale = torch.autograd.grad(loss(lr), (lr, scale))
     assert by_rate.item() == pytest.approx((loss(0.0101) - loss(0.0099)).item() / 0.0002, rel=1e-3)
     assert by_scale.isfinite()
+
+
+@pytest.mark.parametrize("mars_type", ["normuon", "shampoo"])
+@pytest.mark.parametrize("split_dim", [None, 0, 1])
+def test_a_transposed_weight_moves_as_its_transpose_would(mars_type, split_dim):
+    def moved(transposed):
+        flip = (lambda x: x.mT.contiguous()) if transposed else (lambda x: x)
+        p = flip(torch.zeros(2, 24, 10))
+        split = {} if split_dim is None else dict(split_sizes=6, split_dim=split_dim ^ transposed)
+        optimizer = Mars([p], mars_type=mars_type, stacked=True, transposed=transposed, **split)
+        torch.manual_seed(0)
+        for _ in range(3):
+            p.grad = flip(torch.randn(2, 24, 10) * torch.logspace(-1, 1, 24)[:, None])
+            optimizer.step()
+        return flip(p), optimizer.state[p].get("row_sq", p.norm())
+
+    for ours, theirs in zip(moved(True), moved(False)):
+        assert ours.shape == theirs.shape and (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@given(st.lists(st.tuples(st.integers(1, 90), st.integers(1, 50)), min_size=1), st.integers(1, 9))
+def test_turns_take_each_matrix_once_and_stay_small(piles, ranks):
+    numbers = itertools.count()
+    rows = [[next(numbers) for _ in range(count)] for count, _ in piles]
+    size_of = {row: size for some, (_, size) in zip(rows, piles) for row in some}
+    turns = list(stacks._cut(rows, [size for _, size in piles], 1, ranks))
+    assert [row for turn in turns for some in turn for row in some] == list(size_of)
+    for turn in turns:
+        assert all(len({size_of[row] for row in some}) == 1 for some in turn)
+        elements = sum(size_of[row] for some in turn for row in some)
+        assert elements <= sum(size_of.values()) / stacks.MOST_TURNS + ranks * 50

@@ -358,3 +358,20 @@ def test_format_version_2_opens_whole(case):
     assert_moved_alike(
         feed_rows(optimizer, 3, 3), fixture_run(case, 6), weights([(32, 130), (3,)]), 0.02
     )
+
+
+@pytest.mark.parametrize("mars_type", ["adamw", "adamax"])
+def test_a_column_whose_gradient_stops_spares_its_neighbours(kernel, mars_type):
+    device, select = kernel
+    options = dict(lr=1e-3, betas=(0.99, 0.01), eps=1e-12, mars_type=mars_type)
+    moments = []
+    for extra in dict(state_dtype="torch.int8", **select), {}:
+        p = torch.zeros(32, 128, device=device)
+        optimizer = Mars([p], **options, **extra)
+        torch.manual_seed(0)
+        for step in range(8):
+            p.grad = torch.randn(32, 128).sign().to(device) * 1e-3
+            p.grad[:, 0] *= step < 2
+            optimizer.step()
+        moments.append(codes.decoded(optimizer.state[p])["exp_avg"])
+    assert (moments[0] - moments[1]).norm() < 0.5 * moments[1].norm()

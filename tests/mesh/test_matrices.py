@@ -24,8 +24,8 @@ from dist_mars.algorithm import preconditioners
 LAYOUTS = [
     ((20, 9), dict(split_sizes=[12, 4, 4])),
     ((20, 9), dict(split_sizes=[12, 4, 4])),
-    ((7, 18), dict(split_sizes=6, split_dim=1)),
-    ((50, 402), dict(split_sizes=[30, 20])),
+    ((7, 18), dict(split_sizes=6, split_dim=1, transposed=True)),
+    ((50, 402), dict(split_sizes=[30, 20], transposed=True)),
     ((50, 402), dict(split_sizes=[300, 102], split_dim=1)),
     ((2, 10, 6), dict(stacked=True, split_sizes=5)),
     ((4, 66, 70), dict(stacked=True, split_sizes=35, split_dim=1)),

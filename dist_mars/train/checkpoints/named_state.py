@@ -25,7 +25,7 @@ def named_state(strategy: Strategy) -> dict[str, Any]:
 
 def load_named_state(strategy: Strategy, folder: Path) -> None:
     stored = dcp.FileSystemReader(folder).read_metadata()
-    coded = any(key.endswith(".exp_avg_codes") for key in stored.state_dict_metadata)
+    coded = any(key.endswith("_codes") for key in stored.state_dict_metadata)
     groups = [optimizer.state_dict()["param_groups"] for optimizer in strategy.local_optimizers]
     owned, changed = {}, []
     for optimizer in strategy.local_optimizers:
