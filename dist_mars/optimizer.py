@@ -120,6 +120,22 @@ class Mars(Optimizer):
                 names.add(select.choose(shard.weight, o.foreach, o.fused, coded).name)
         return "+".join(sorted(names))
 
+    def summary(self) -> str:
+        """A few lines on what this optimizer does, for a log or a bug report.
+
+        They give each group's rule, tensors and weights, the kernel, this rank's bytes of state,
+        and the bytes that it sends in an iteration, as the mean over the ranks. ShardedMars adds
+        whether the hook, the overlap and compression are on. Only forward shows whether a model
+        lets the gather overlap, so look again after a few steps.
+
+        It changes nothing and starts no collective, so one rank may call it alone.
+
+        Example:
+            >>> print(Mars.for_model(model, lr=0.016).summary())
+        """
+        with torch.no_grad():
+            return self._roster.summary(self.kernel)
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Asks GradScaler to leave unscaling to us: where it cannot do it, and, as in torch, fused.
@@ -288,9 +304,10 @@ class Mars(Optimizer):
         roster = self._roster
 
         def load() -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-            groups = read.merged_groups(roster.groups, stored)
+            live, theirs = read.arranged(roster.groups, stored)
+            groups = read.merged_groups(live, theirs)
             settings = roster.structure(groups)
-            return groups, read.loaded_state(groups, stored, settings, roster.shard_of, self.state)
+            return groups, read.loaded_state(groups, theirs, settings, roster.shard_of, self.state)
 
         with torch.inference_mode(False), torch.no_grad():
             groups, state = together(
@@ -303,6 +320,8 @@ class Mars(Optimizer):
             if isinstance(live["lr"], Tensor) and not live["lr"].requires_grad:
                 group["lr"] = live["lr"].fill_(float(group["lr"]))  # a CUDA graph may read it
             live.update(group)
+        del self.param_groups[len(groups) :]
+        self.param_groups += groups[len(self.param_groups) :]
         self._complete_groups()
         with torch.inference_mode(False), torch.no_grad():
             roster.recut_state(roster.structure(roster.groups))

@@ -7,7 +7,7 @@ from torch import nn
 
 from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.groups import Choice, Overrides, choices, grouped
-from dist_mars.options import DEFAULTS, checked
+from dist_mars.options import DEFAULTS, checked, reader_of_last_grad
 
 COMMON = {"weight_decay": 0.1, "clip_threshold": None, "max_grad_norm": 1.0, "skip_nonfinite": True}
 MATRIX = {"betas": (0.95, 0.95), "gamma": 0.2}
@@ -27,7 +27,13 @@ def arguments(
         (choice, _options(choice, mars_type, given))
         for choice in choices(model, mars_type, overrides)
     )
+    if "keep_last_grad" not in given:
+        groups = [{"keep_last_grad": needs_last_grad(defaults | g)} | g for g in groups]
     return {"params": groups, **options, **defaults}
+
+
+def needs_last_grad(group: Mapping[str, Any]) -> bool:
+    return reader_of_last_grad(group) is not None
 
 
 def _options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -37,6 +43,8 @@ def _options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str,
     tuned = PLAIN_ADAMW if plain else ELEMENTWISE if is_elementwise(rule) else MATRIX
     # Unless it is None, betas_1d would hide an override's betas from the 1-D tensors.
     options = tuned | {"betas_1d": None} | choice.options
+    if choice.transposed and rule == "normuon":
+        options["transposed"] = True
     # The user's decay and gamma set how strong these are, and not which tensors have them.
     spared = ("weight_decay", "gamma") if plain else ("weight_decay",)
     return (

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.algorithm.state import CODED_DTYPES
 from dist_mars.compat import private
+from dist_mars.engine import summary
 from dist_mars.engine.cache import Cache, State
 from dist_mars.engine.comm import ALONE
 from dist_mars.engine.settings import Settings
@@ -19,6 +21,7 @@ from dist_mars.kernels.dispatch import SPARSE
 from dist_mars.kernels.upload import refuse_set_up_under_capture
 from dist_mars.mesh.comm import comm_of
 from dist_mars.mesh.shard import MeshShard
+from dist_mars.mesh.traffic import matrix_bytes
 from dist_mars.options import as_floats, read_options, refuse_for_part_of_model
 from dist_mars.stored.convert import conform, conformed, is_cut_otherwise, on_mesh_of
 from dist_mars.stored.write import Saves, gathered
@@ -34,6 +37,7 @@ class Roster:
         self.groups, self.state, self.part_of_model = groups, state, part_of_model
         self.cache: Cache | None = None
         self.saves = Saves()
+        self._had_matrices = any(param.ndim > 1 for param in self.params())
         self.grad_norm: Tensor | None = None
         self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")
 
@@ -113,6 +117,22 @@ class Roster:
                 elif shard.param.requires_grad or shard.param.grad is not None or entry:
                     conform(self.state, shard, settings.buffers(shard, group), i)
 
+    def summary(self, kernel: str) -> str:
+        settings, lines = self.structure(self.groups), {}
+        shards = list(self.shards(settings))
+        for index, group in enumerate(self.groups):
+            own, names = [s for s, i in shards if i == index], group.get("param_names", ())
+            names = names if len(names) == len(own) else ()  # ZeRO deals out only the tensors
+            lines[f"group {index}"] = summary.group_text(settings, index, own, names)
+        trained = [(shard, index) for shard, index in shards if shard.param.requires_grad]
+        lines |= {"kernel": kernel, "state": summary.state_text(settings, trained)}
+        matrices = sum(
+            matrix_bytes(settings.preconditioners[index], shard)
+            for shard, index in trained
+            if not is_elementwise(settings.rules[settings.rule_index(shard.param, index)].kind)
+        )
+        return summary.table(lines | self.traffic([shard for shard, _ in trained], matrices))
+
     # From here on, what depends on how the parameters are spread.
 
     def process_groups(self) -> list[dist.ProcessGroup]:
@@ -124,10 +144,16 @@ class Roster:
         """Raises ValueError for parameters that cannot be stepped this way."""
         if len(set(map(id, params))) != len(params):
             raise ValueError("a parameter appears twice in one group; list a tied one once")
-        if any(map(private.is_flattened_by_fsdp1, params)):
+        self._had_matrices |= any(param.ndim > 1 for param in params)
+        # A wrapper may also put flat buffers of its own into the groups, later.
+        swapped = self._had_matrices and any(not isinstance(p, nn.Parameter) for p in params)
+        if any(map(private.is_flattened, params)) or (
+            swapped and all(param.ndim == 1 for param in self.params())
+        ):
             raise ValueError(
-                "FullyShardedDataParallel (FSDP1) flattens parameters, which would silently turn "
-                "MARS into AdamW. Use FSDP2: torch.distributed.fsdp.fully_shard."
+                "a wrapper, such as FSDP1 or DeepSpeed, has flattened the parameters, which would "
+                "silently turn MARS into AdamW. Use ShardedMars under DDP, or Mars under FSDP2: "
+                "torch.distributed.fsdp.fully_shard."
             )
         if self.groups[0]["differentiable"] and any(isinstance(p, DTensor) for p in params):
             raise ValueError("differentiable=True needs plain parameters, not DTensors")
@@ -167,6 +193,11 @@ class Roster:
         if grad.layout is not torch.strided:
             raise RuntimeError(SPARSE)
         return shard.gradient(grad)
+
+    def traffic(self, shards: Sequence[Shard], matrices: float) -> dict[str, str]:
+        """The summary's lines on what travels. The matrix types send `matrices` bytes."""
+        sent = f"{summary.mebibytes(matrices)} of matrices an iteration" if matrices else "nothing"
+        return {"sends": f"{sent}, beside what the model's wrapper sends"}
 
     def fetch_weights(self) -> None:
         """Brings the shards' weights up to date with the model's."""

@@ -309,8 +309,9 @@ def is_implicit_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def is_flattened_by_fsdp1(param: Tensor) -> bool:
-    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+def is_flattened(param: Tensor) -> bool:
+    """By FSDP1, or by DeepSpeed's stage 3."""
+    return any(hasattr(param, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
 
 
 def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 
+from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.compat import introspection
 from dist_mars.integrations import common
 from dist_mars.integrations.accelerate import unwrapped
+from dist_mars.optimizer import Mars
 from dist_mars.sharding.optimizer import ShardedMars
 
 GRADIENT_EVENTS = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
@@ -36,6 +38,8 @@ class ShardedMarsCallback(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         self._undo.close()  # a run that raised had no end
         optimizer = unwrapped(kwargs["optimizer"])
+        if isinstance(optimizer, Mars):
+            _refuse_orthogonalised_tables(optimizer, kwargs["model"])
         if not isinstance(optimizer, ShardedMars):
             return
         if args.world_size > 1 and getattr(args, "enable_jit_checkpoint", False):
@@ -64,6 +68,18 @@ class ShardedMarsCallback(TrainerCallback):
         self._undo.close()
         if isinstance(optimizer := unwrapped(kwargs["optimizer"]), ShardedMars):
             common.finish(optimizer)
+
+
+def _refuse_orthogonalised_tables(optimizer: Mars, model: nn.Module) -> None:
+    """The Trainer's own groups tell only decay apart."""
+    tables = {m.weight: name for name, m in model.named_modules() if isinstance(m, nn.Embedding)}
+    for group in optimizer.param_groups:
+        found = [tables[param] for param in group["params"] if param in tables]
+        if found and not is_elementwise(rule := group["mars_type"]):
+            raise ValueError(
+                f"mars_type={rule!r} would orthogonalise the embedding {found[0]}. Give the "
+                f"Trainer optimizers=({type(optimizer).__name__}.for_model(model, lr), None)."
+            )
 
 
 def _grad_norm(model: nn.Module, grad_norm: None = None) -> Tensor:

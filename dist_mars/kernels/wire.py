@@ -48,6 +48,11 @@ def _padded(size: int) -> int:
     return -(-size // 16) * 16
 
 
+def bytes_of(cut: Cut) -> int:
+    """In a slot: its codes and its scales."""
+    return _padded(cut.runs * cut.per) + 4 * _blocks(cut)
+
+
 class Codec:
     """The reference, in plain torch. `steps` are the tensors' counters, which seed the noise."""
 

@@ -153,6 +153,9 @@ class ShardedMars(Mars, Joinable):
                 )
             if reduce_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
                 raise ValueError(f"Invalid reduce_dtype: {reduce_dtype!r}")
+            for name, flag in vars(mode).items():
+                if name != "reduce_dtype" and flag not in (True, False, None):
+                    raise ValueError(f"Invalid {name} value: {flag!r} (must be True or False)")
             if compress and reduce_dtype is not None:
                 raise ValueError("compress=True sends gradients in 8 bits; leave out reduce_dtype")
             checks.check_for_hook(ddp, params)

@@ -14,7 +14,9 @@ from torch.distributed.tensor import DTensor
 from dist_mars.compat import private
 from dist_mars.engine.cache import Cache, State
 from dist_mars.engine.settings import Settings
+from dist_mars.engine.summary import mebibytes
 from dist_mars.mesh.shard import MeshShard
+from dist_mars.mesh.traffic import all_reduce_bytes
 from dist_mars.roster import Roster
 from dist_mars.sharding import gather, in_flight, layout
 from dist_mars.sharding.mean_grad.tensor import MeanGrad
@@ -22,6 +24,7 @@ from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.streams import SideStream
 from dist_mars.sharding.transports.base import Route
 from dist_mars.sharding.transports.choose import Router
+from dist_mars.sharding.transports.coded import warn_of_uncoded
 from dist_mars.sharding.transports.nodes import Relays, find_nodes
 
 
@@ -67,8 +70,11 @@ class ShardedRoster(Roster):
         self.arrivals: dict[int, int] = {}
         group = self.process_group
         self._relays = Relays(find_nodes(group, hooked), group.rank()) if mode.compress else None
+        if mode.compress:
+            warn_of_uncoded(hooked)
         # Whether step() really returns before the weights have come. Ranks may differ in it.
         self.overlapping, self._overlap = mode.overlap_gather, None
+        self._why_not_overlapping = ""
         if not self.overlapping:
             return
         if not (self.side or all(param.is_cpu for param in hooked)):
@@ -79,7 +85,7 @@ class ShardedRoster(Roster):
             self._stop_overlapping("this release of torch gives no way to make compiled code wait")
 
     def _stop_overlapping(self, reason: str) -> None:
-        self.overlapping = False
+        self.overlapping, self._why_not_overlapping = False, f": {reason}"
         warnings.warn(f"overlap_gather is off, and step() waits: {reason}", stacklevel=2)
 
     def process_groups(self) -> list[dist.ProcessGroup]:
@@ -112,19 +118,51 @@ class ShardedRoster(Roster):
         return super().part_of(grad, shard)
 
     def lay_out(self, params: Sequence[Tensor], coded: Sequence[bool]) -> Sequence[RowShard]:
-        shards, group, mode = list(map(self.shard_of, params, coded)), self.process_group, self.mode
+        shards, group = list(map(self.shard_of, params, coded)), self.process_group
         if not shards:
             return shards
         # In the model's order, where we know it: the optimizer's groups cut across the layers.
         order = sorted(range(len(params)), key=lambda i: self.hooked.get(id(params[i]), i))
-        gathers = self._overlap.group if self._overlap else group
-        router = Router(group, gathers, mode.reduce_dtype, mode.step_in_backward, self._relays)
+        router = self._router()
         sizes, kinds = [params[i].nbytes for i in order], [router.kind_of(shards[i]) for i in order]
         limit = layout.bucket_bytes(sum(sizes), group.size(), params[0].is_cpu)
         for members in layout.buckets(sizes, kinds, self._bucket_bytes or limit):
             rows = [order[i] for i in members]
             self.routes.append(router.route_for([shards[row] for row in rows], rows))
         return shards
+
+    def _router(self) -> Router:
+        group, mode = self.process_group, self.mode
+        gathers = self._overlap.group if self._overlap else group
+        return Router(group, gathers, mode.reduce_dtype, mode.step_in_backward, self._relays)
+
+    def traffic(self, shards: Sequence[Any], matrices: float) -> dict[str, str]:
+        mode, router, ranks = self.mode, self._router(), self.process_group.size()
+        sent = list(map(router.bytes_for, shards))
+        gradients = sum(s.reduce + s.exact_gather * (not mode.shard_grads) for s in sent)
+        weights = sum(s.gather for s in sent)
+        hook = "on" + ", stepping in backward" * mode.step_in_backward
+        if not self.hooked:
+            hook = "off, so DDP averages the gradients"
+            gradients = all_reduce_bytes(sum(shard.param.nbytes for shard in shards), ranks)
+        if self.groups[0]["exact"]:  # the previous weights travel too, and their gradients
+            gradients, weights = 2 * gradients, weights + sum(s.exact_gather for s in sent)
+        compression = "off"
+        if self._relays:
+            coded = sum(shard.param.numel() for shard in shards if router.is_coded(shard))
+            share = coded / max(1, sum(shard.param.numel() for shard in shards))
+            compression = f"on for {share:.1%} of the weights, over {self._relays.nodes} node(s)"
+            if not coded:
+                compression = "off: it takes several ranks, and matrices of 32 bits or fewer"
+        parts = {"gradients": gradients, "weights": weights, "matrices": matrices}
+        each = ", ".join(f"{name} {mebibytes(size)}" for name, size in parts.items() if size)
+        total = f"{mebibytes(sum(parts.values()))} an iteration from each of {ranks} ranks: {each}"
+        return {
+            "hook": hook,
+            "overlap": "on" if self.overlapping else f"off{self._why_not_overlapping}",
+            "compression": compression,
+            "sends": total if each else "nothing",
+        }
 
     def prepare(self) -> tuple[Cache, Settings]:
         cache, settings = super().prepare()

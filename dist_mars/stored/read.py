@@ -20,21 +20,33 @@ from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, reader_of_last_grad
 from dist_mars.stored.convert import conformed, is_cut_otherwise
 from dist_mars.stored.format import upgraded, version_for
+from dist_mars.stored.names import paired
 from dist_mars.stored.torch_optim import DIVISORS, rule_of, translated_entry, translated_group
 
 Group = dict[str, Any]
 
+BY_NAME = (
+    "Groups may differ only where both sides name the same parameters, as an optimizer built on "
+    "model.named_parameters() does, and as get_optimizer_state_dict(model, optimizer) does for any."
+)
 
-def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Group]:
-    """The stored options on the live parameters. An option that was not stored stays as it is."""
+
+def arranged(live: Sequence[Group], stored: Mapping[str, Any]) -> tuple[list[Group], Group]:
+    """The live groups and the state dict, with their tensors in one order."""
     for key in ("state", "param_groups"):
         if key not in stored:
             raise ValueError(f"this is not an optimizer's state dict: it has no {key!r}")
+    groups, theirs = paired(live, stored["param_groups"])
+    return groups, {**stored, "param_groups": theirs}
+
+
+def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Group]:
+    """The stored options on the live parameters. An option that was not stored stays as it is."""
     written_groups = [upgraded(g) if "format_version" in g else g for g in stored["param_groups"]]
     if len(written_groups) != len(live):
         raise ValueError(
             "loaded state dict has a different number of parameter groups: "
-            f"{len(written_groups)}, not {len(live)}"
+            f"{len(written_groups)}, not {len(live)}. {BY_NAME}"
         )
     groups = []
     for index, (ours, theirs) in enumerate(zip(live, written_groups)):
@@ -42,9 +54,9 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of "
                 f"optimizer's group: group {index} has {len(theirs['params'])} parameters, "
-                f"not {len(ours['params'])}"
+                f"not {len(ours['params'])}. {BY_NAME}"
             )
-        kept = {name: ours[name] for name in ("params", *EXECUTION_OPTIONS)}
+        kept = {k: ours[k] for k in ("params", "param_names", *EXECUTION_OPTIONS) if k in ours}
         kept["keep_last_grad"] = ours.get("keep_last_grad", True)
         if (written := stored["param_groups"][index]).get("format_version") == 2:
             if version_for(written) == 1:
@@ -76,7 +88,7 @@ def loaded_state(
     entries, state = dict(stored["state"]), {}
     for index, (group, theirs) in enumerate(zip(groups, stored["param_groups"])):
         for param, key in zip(group["params"], theirs["params"]):
-            entry = entries.pop(key, {})
+            entry = entries.pop(key if key in entries else str(key), {})  # DCP's keys are text
             if entry is not None and len(entry) == 0:
                 continue
             shard = shard_of(param, settings.wants_codes(param, index))

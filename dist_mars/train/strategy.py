@@ -74,10 +74,11 @@ class Strategy:
         return self.wrapped.no_sync() if more_to_come and self.name != "fsdp2" else nullcontext()
 
     def _build(self, plan: OptimizerPlan) -> Optimizer:
-        if self.name.startswith("sharded"):
-            return ShardedMars(plan.groups, **plan.options)
-        if self.name != "zero":
-            return plan.cls(plan.groups, **plan.options)
+        if self.name != "zero":  # which would deal out a group's tensors, but not their names
+            names = {p: name for name, p in self.model.named_parameters()}
+            groups = [g | {"param_names": [names[p] for p in g["params"]]} for g in plan.groups]
+            cls = ShardedMars if self.name.startswith("sharded") else plan.cls
+            return cls(groups, **plan.options)
         with warnings.catch_warnings():  # the import scripts torch's own optimizers, and says so
             warnings.simplefilter("ignore")
             from torch.distributed.optim import ZeroRedundancyOptimizer

@@ -247,6 +247,14 @@ def test_it_sends_a_quarter_and_keeps_no_buffer():
 
 
 @pytest.mark.ranks(2)
-def test_reduce_dtype_is_refused_with_it():
+def test_what_it_cannot_do_is_named():
+    for flag in "false", 4:
+        with pytest.raises(ValueError, match=f"Invalid compress value: {flag!r}"):
+            build(compress=flag)
+    with pytest.warns(UserWarning, match="leaves 4 matrices uncompressed.*float64"):
+        ddp, optimizer = build(dtype=torch.float64)
+    torch.testing.assert_close(
+        params_of(train(ddp, optimizer)), params_of(alone(dtype=torch.float64)), rtol=0, atol=1e-6
+    )
     with pytest.raises(ValueError, match=r"compress=True.*reduce_dtype"):
         build(dict(reduce_dtype=torch.bfloat16))

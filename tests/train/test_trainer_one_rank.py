@@ -275,8 +275,8 @@ def test_a_llama_from_its_config_alone(tmp_path, capsys):
     overrides = [*own, "model=tiny_llama", "optimizer=mars_normuon", "log.progress=true"]
     train_here(overrides)
     out = capsys.readouterr().out
-    assert "252,384 parameters" in out and "normuon: q_proj, k_proj" in out
-    assert "adamw, no decay: embed_tokens" in out and "adamw: lm_head" in out
+    assert "252,384 parameters" in out and re.search(r"normuon.*\(q_proj, k_proj", out)
+    assert re.search(r"adamw.*weight_decay=0:.*\(embed_tokens", out)
     first, last = column(tmp_path / "run", "val_loss")
     assert last < first
     with pytest.raises(TrainError, match=r"rms_norm_eps=0\.1 contradicts"):

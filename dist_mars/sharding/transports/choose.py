@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,14 @@ from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.transports import coded, p2p, packed, replicated
 from dist_mars.sharding.transports.base import Gather, Reduce, Route
 from dist_mars.sharding.transports.nodes import Relays
+
+
+class Sent(NamedTuple):
+    """The bytes that a rank sends for a tensor on each transport, as the mean over the ranks."""
+
+    reduce: float
+    gather: float
+    exact_gather: float
 
 
 @dataclass
@@ -24,19 +33,36 @@ class Router:
 
     def kind_of(self, shard: RowShard) -> Hashable:
         """Equal for tensors that can share a bucket."""
-        ways = self._is_coded(shard), p2p.applies(shard), shard.dim is None
+        ways = self.is_coded(shard), p2p.applies(shard), shard.dim is None
         return ways, shard.param.dtype, shard.param.device
 
-    def _is_coded(self, shard: RowShard) -> bool:
+    def is_coded(self, shard: RowShard) -> bool:
         return self.relays is not None and coded.applies(shard)
+
+    def _sends_updates(self, shard: RowShard) -> bool:
+        # A 16-bit weight's remainder completes the very value that its owner has.
+        return self.is_coded(shard) and shard.param.dtype == torch.float32
+
+    def _dtype_for(self, shard: RowShard) -> torch.dtype:
+        """In which its gradient travels, unless that is coded."""
+        param = shard.param
+        return param.dtype if param.is_complex() else self.reduce_dtype or param.dtype
+
+    def bytes_for(self, shard: RowShard) -> Sent:
+        uncut, peers = shard.dim is None, shard.ranks - 1
+        unpadded = uncut or p2p.applies(shard)
+        count = peers * (shard.param.numel() / shard.ranks if unpadded else shard.room)
+        reduce = count * self._dtype_for(shard).itemsize * (2 if uncut else 1)
+        exact = count * shard.param.itemsize
+        if self.is_coded(shard):
+            reduce = peers * coded.slot_bytes(shard)
+        return Sent(reduce, reduce if self._sends_updates(shard) else exact, exact)
 
     def route_for(self, shards: Sequence[RowShard], rows: Sequence[int]) -> Route:
         shard, param, group = shards[0], shards[0].param, self.group
-        relays, direct = self.relays if self._is_coded(shard) else None, p2p.applies(shard)
-        # A 16-bit weight's remainder completes the very value that its owner has.
-        updates = relays is not None and param.dtype == torch.float32
+        relays, direct = self.relays if self.is_coded(shard) else None, p2p.applies(shard)
+        updates, dtype = self._sends_updates(shard), self._dtype_for(shard)
         bucket = Bucket(shards, rows, in_place=direct and not self.early and not updates)
-        dtype = param.dtype if param.is_complex() else self.reduce_dtype or param.dtype
         reduce: Reduce
         if relays:
             reduce = coded.Reduce(bucket, group, relays)

@@ -8,7 +8,8 @@ is left. Every hop is an all-to-all on the one group, with nothing for the ranks
 """
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -19,7 +20,7 @@ from dist_mars.algorithm import codes
 from dist_mars.compat import private
 from dist_mars.kernels.strides import is_dense
 from dist_mars.kernels.upload import upload
-from dist_mars.kernels.wire import Codec, Cut, codec_for
+from dist_mars.kernels.wire import Codec, Cut, bytes_of, codec_for
 from dist_mars.sharding.bucket import Bucket
 from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.transports.base import Hops
@@ -27,10 +28,23 @@ from dist_mars.sharding.transports.nodes import Relays
 
 
 def applies(shard: RowShard) -> bool:
-    param = shard.param
-    narrow = param.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    cut = shard.dim is not None and shard.ranks > 1
-    return narrow and cut and codes.is_worth_coding(list(param.shape)) and is_dense(param)
+    param, cut = shard.param, shard.dim is not None and shard.ranks > 1
+    return cut and codes.is_worth_coding(list(param.shape)) and _can_code(param)
+
+
+def _can_code(param: Tensor) -> bool:
+    return param.dtype in (torch.float32, torch.bfloat16, torch.float16) and is_dense(param)
+
+
+def warn_of_uncoded(params: Sequence[Tensor]) -> None:
+    """Of those that are large enough to matter."""
+    if left := [p for p in params if codes.is_worth_coding(list(p.shape)) and not _can_code(p)]:
+        warnings.warn(
+            f"compress=True leaves {len(left)} matrices uncompressed, such as one of "
+            f"{left[0].dtype} with strides {left[0].stride()}: it takes fp32, bf16 or fp16 "
+            "weights without gaps in memory",
+            stacklevel=2,
+        )
 
 
 def cut_of(shard: RowShard, start: int, key: int) -> Cut:
@@ -41,6 +55,11 @@ def cut_of(shard: RowShard, start: int, key: int) -> Cut:
     sizes = [param.size(d) for d in sorted(range(param.dim()), key=param.stride, reverse=True)]
     row, per = math.prod(sizes[codes.row_dim(sizes) :]), shard.room // runs
     return Cut(runs, total, per, per if inner % row else row, start, key)
+
+
+def slot_bytes(shard: RowShard) -> int:
+    """What one rank's shard takes on the wire."""
+    return bytes_of(cut_of(shard, 0, 0))
 
 
 class Coded:

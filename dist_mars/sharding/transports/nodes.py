@@ -38,6 +38,7 @@ class Relays:
         members: dict[Hashable, list[int]] = {}
         for other, node in enumerate(nodes):
             members.setdefault(node, []).append(other)
+        self.nodes = len(members)
         # If no two ranks share a link, there is nothing to add up first.
         self.flat = len(members) in (1, len(nodes))
         self.local = list(range(len(nodes))) if self.flat else members[nodes[rank]]

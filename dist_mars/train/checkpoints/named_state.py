@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from dist_mars.train.errors import TrainError
@@ -90,21 +89,6 @@ def load_weights(strategy: Strategy, folder: Path) -> None:
         if not torch.equal(whole(weights[name]), whole(weights[twin])):
             raise TrainError(f"{name} and {twin} are tied here, but differ in {folder}")
     strategy.model.load_state_dict(weights)
-
-
-def state_bytes(strategy: Strategy) -> tuple[int, float]:
-    """The optimizer state that this rank holds, and its part of one unsharded copy."""
-    held, unsharded = 0, 0.0
-    ranks = torch.distributed.get_world_size()
-    for entry in named_state(strategy)["optimizer"].values():
-        for value in entry.values():
-            if isinstance(value, torch.Tensor) and value.ndim:
-                local = value.to_local() if isinstance(value, DTensor) else value
-                held += local.nbytes
-                # Under ZeRO one rank lists a tensor. Otherwise all of them do.
-                listed_by = 1 if strategy.name == "zero" else ranks
-                unsharded += value.numel() * value.element_size() / listed_by
-    return held, unsharded
 
 
 def _parameters(strategy: Strategy, optimizer: Optimizer) -> dict[str, torch.Tensor]:

@@ -1,0 +1,67 @@
+"""What an optimizer does, in a few lines for people."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from dist_mars.algorithm.preconditioners import is_elementwise
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.shard import Shard
+from dist_mars.options import LATER_OPTIONS
+
+MOST_NAMES = 8
+MIB = 1 << 20
+
+
+def table(lines: Mapping[str, str]) -> str:
+    return "\n".join(
+        f"{label:<11} {textwrap.indent(text, ' ' * 12).lstrip()}" for label, text in lines.items()
+    )
+
+
+def mebibytes(size: float) -> str:
+    return f"{size / MIB:,.2f} MiB" if size >= MIB / 10 else f"{size:,.0f} bytes"
+
+
+def group_text(
+    settings: Settings, group: int, shards: Sequence[Shard], names: Sequence[str]
+) -> str:
+    """A line for each rule: the 1-D tensors of a group may follow another than the rest."""
+    members: dict[str, list[int]] = {}
+    for i, shard in enumerate(shards):
+        rule = _rule_text(settings, settings.rule_index(shard.param, group))
+        members.setdefault(rule if shard.param.requires_grad else "frozen", []).append(i)
+    lines = []
+    for rule, indices in members.items():
+        weights = sum(shards[i].param.numel() for i in indices)
+        line = f"{rule}: {len(indices):,} tensor{'s' * (len(indices) > 1)}, {weights:,} weights"
+        lines.append(f"{line} ({_kinds([names[i] for i in indices])})" if names else line)
+    return "\n".join(lines) or "empty"
+
+
+def _rule_text(settings: Settings, index: int) -> str:
+    rule, options = settings.rules[index], settings.groups[index // 2]
+    words = [rule.kind, f"gamma={options.gamma if rule.corrected else 0:g}"]
+    words.append(f"weight_decay={rule.decay + rule.l2:g}")
+    if not is_elementwise(rule.kind):
+        later = {name: getattr(options, name) for name in LATER_OPTIONS}
+        words += [f"{name}={x}" for name, x in later.items() if x != LATER_OPTIONS[name]]
+    return ", ".join(words)
+
+
+def _kinds(names: Sequence[str]) -> str:
+    """One word for a layer in every block: "qkv" for blocks.0.qkv.weight."""
+    kinds = dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in names)
+    return ", ".join([*list(kinds)[:MOST_NAMES], *["..."] * (len(kinds) > MOST_NAMES)])
+
+
+def state_text(settings: Settings, shards: Sequence[tuple[Shard, int]]) -> str:
+    """From the options, so that it holds before the first step too."""
+    own = whole = 0
+    for shard, group in shards:
+        for b in settings.buffers(shard, group):
+            part = shard if b.shape is None else shard.beside(b.shape, b.sharded_dims)
+            own += part.weight.numel() * b.dtype.itemsize
+            whole += part.param.numel() * b.dtype.itemsize
+    if own == whole:
+        return mebibytes(own)
+    return f"{mebibytes(own)} on this rank, {mebibytes(whole)} unsharded"

@@ -1,0 +1,103 @@
+"""Parameter groups from a model: which rule, which decay, and where fused weights are cut."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch import Tensor, jit, nn
+
+from dist_mars.algorithm.preconditioners import is_elementwise
+from dist_mars.groups.layout import is_stack, is_transposed, layout_of
+from dist_mars.groups.places import Place, places_in, unwrapped
+from dist_mars.groups.roles import hidden_matrices, is_table_or_vector
+from dist_mars.options import checked
+
+Overrides = Mapping[str, Mapping[str, Any]]
+
+_ADAMW: dict[str, Any] = {"mars_type": "adamw"}
+# None makes 1-D tensors follow the group's decay, whatever the constructor was given.
+_NO_DECAY: dict[str, Any] = _ADAMW | {"weight_decay": 0.0, "weight_decay_1d": None}
+
+
+class Choice(NamedTuple):
+    """A trainable parameter, the options that suit it, and those that the user gave for it."""
+
+    name: str
+    param: Tensor
+    hidden: bool
+    transposed: bool
+    options: dict[str, Any]
+    override: dict[str, Any]
+
+
+def param_groups(
+    model: nn.Module, mars_type: str, *, overrides: Overrides | None = None
+) -> list[dict[str, Any]]:
+    """Groups for `Mars` or `ShardedMars`: one for each set of options, in the model's order.
+
+    Hidden matrices get `mars_type`, with the splits and stacks that can be confirmed. The rest
+    gets `adamw`, and embeddings and 1-D tensors no decay. Frozen parameters are left out.
+    `overrides` maps fnmatch patterns of names to options, and a later pattern wins.
+    docs/groups.md lists what is recognised.
+    """
+    return grouped((c, c.options | c.override) for c in choices(model, mars_type, overrides))
+
+
+def grouped(chosen: Iterable[tuple[Choice, dict[str, Any]]]) -> list[dict[str, Any]]:
+    groups: dict[frozenset[Any], dict[str, Any]] = {}
+    for choice, options in chosen:
+        options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+        group = groups.setdefault(
+            frozenset(options.items()), {"params": [], "param_names": [], **options}
+        )
+        group["params"].append(choice.param)
+        group["param_names"].append(choice.name)
+    return list(groups.values())
+
+
+def choices(model: nn.Module, mars_type: str, overrides: Overrides | None) -> Iterator[Choice]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"groups are made from the model itself, not a {type(model).__name__}")
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(f"overrides must be a dict of patterns, not a {type(overrides).__name__}")
+    hidden = checked({"mars_type": mars_type})
+    model = unwrapped(model)
+    places = list(places_in(model))
+    if any(isinstance(place.module, jit.ScriptModule) for place in places):
+        raise TypeError("TorchScript hides the kinds of layers; call param_groups before scripting")
+    chosen = _overridden(places, overrides or {})
+    stacks = {p.param for p in places if chosen.get(p.param, {}).get("stacked", is_stack(p))}
+    undecayed = {p.param for p in places if is_table_or_vector(p)}
+    matrices = hidden_matrices(model, places, stacks)
+
+    first: dict[Tensor, Place] = {}
+    for place in places:
+        if place.param.requires_grad:
+            first.setdefault(place.param, place)
+    for param, place in first.items():
+        options = _NO_DECAY if param in undecayed else hidden if param in matrices else _ADAMW
+        is_hidden, override = options is hidden, chosen.get(param, {})
+        if not is_elementwise((options | override)["mars_type"]):
+            options = layout_of(place, param in stacks) | options
+        transposed = param.ndim > 1 and is_transposed(place)
+        yield Choice(place.name, param, is_hidden, transposed, options, override)
+
+
+def _overridden(places: list[Place], overrides: Overrides) -> dict[Tensor, dict[str, Any]]:
+    chosen: dict[Tensor, dict[str, Any]] = {}
+    for pattern, given in overrides.items():
+        if not isinstance(given, Mapping):
+            raise TypeError(f"the override {pattern!r} must be a dict of options, not {given!r}")
+        options = checked(given)
+        if unknown := [name for name in given if name not in options]:
+            raise ValueError(f"the override {pattern!r} sets {unknown[0]!r}, which is no option")
+        matched = [p.param for p in places if fnmatchcase(p.name, pattern)]
+        if not matched:
+            examples = ", ".join(repr(p.name) for p in places[:3])
+            raise ValueError(
+                f"the override {pattern!r} matches no parameter. A pattern must match a whole "
+                f"name, without any wrapper's prefix, such as {examples}"
+            )
+        for param in matched:
+            chosen[param] = chosen.get(param, {}) | options
+    return chosen

@@ -1,0 +1,73 @@
+"""Pairs stored state with the parameters by name, where the groups are not those that were saved."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dist_mars.stored.torch_optim import rule_of
+
+Group = dict[str, Any]
+
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
+_MEMBERS = ("params", "param_names")
+
+
+def paired(live: Sequence[Group], stored: Sequence[Group]) -> tuple[list[Group], list[Group]]:
+    """Both lists of groups, arranged so that their tensors pair up by position."""
+    ours, theirs = list(map(_names, live)), list(map(_names, stored))
+    everyone = sorted(name for names in ours for name in names)
+    is_known = len(set(everyone)) == sum(len(group["params"]) for group in live)
+    if not is_known or everyone != sorted(name for names in theirs for name in names):
+        return list(live), list(stored)
+    for group, names in zip(stored, theirs):
+        # set_state_dict deals the stored options out to the live groups, by any one member.
+        written = {_WRAPPERS.sub("", name) for name in group.get("param_names", names)}
+        if written != set(names) and written <= set(everyone):
+            raise ValueError(
+                f"{min(written ^ set(names))} was saved in another group. Convert the checkpoint "
+                "with dcp_to_torch_save, and give its state to load_state_dict"
+            )
+    if ours == theirs:
+        return list(live), list(stored)
+    if all(map(rule_of, stored)):  # another optimizer's, so the rules are the live groups'
+        sources = _by_name(stored, theirs)
+        return list(live), [_joined([sources[name] for name in names]) for names in ours]
+    if len(live) != len(stored):
+        warnings.warn(
+            f"the optimizer now has the {len(stored)} groups that were saved, not {len(live)}. "
+            "Load it before you build a scheduler on it.",
+            stacklevel=2,
+        )
+    homes = _by_name(live, ours)
+    regrouped = []
+    for names in theirs:
+        members = [homes[name] for name in names]
+        lists = {key: [group[key][i] for group, i in members] for key in _MEMBERS}
+        regrouped.append((members[0][0] if members else live[0]) | lists)
+    return regrouped, list(stored)
+
+
+def _names(group: Mapping[str, Any]) -> list[str]:
+    """torch.distributed.checkpoint has them in place of the numbers."""
+    keys = group["params"]
+    names = keys if all(isinstance(key, str) for key in keys) else group.get("param_names", ())
+    return [_WRAPPERS.sub("", name) for name in names] if len(names) == len(keys) else []
+
+
+def _by_name(groups: Sequence[Group], names: list[list[str]]) -> dict[str, tuple[Group, int]]:
+    return {name: (group, i) for group, own in zip(groups, names) for i, name in enumerate(own)}
+
+
+def _joined(members: list[tuple[Group, int]]) -> Group:
+    """One stored group for these tensors, with the options on which their own groups agree."""
+    first = members[0][0] if members else {}
+    options = {key: value for key, value in first.items() if key not in _MEMBERS}
+    if differing := [k for k in options if any(g.get(k) != options[k] for g, _ in members)]:
+        warnings.warn(
+            f"tensors that now share a group were saved with different {', '.join(differing)}, "
+            "so the group keeps its own",
+            stacklevel=2,
+        )
+    agreed = {key: value for key, value in options.items() if key not in differing}
+    return agreed | {"params": [group["params"][i] for group, i in members]}
