@@ -43,7 +43,7 @@ def _options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str,
     tuned = PLAIN_ADAMW if plain else ELEMENTWISE if is_elementwise(rule) else MATRIX
     # Unless it is None, betas_1d would hide an override's betas from the 1-D tensors.
     options = tuned | {"betas_1d": None} | choice.options
-    if choice.transposed and rule == "normuon":
+    if choice.transposed and rule in ("normuon", "shampoo"):  # the others are symmetric
         options["transposed"] = True
     # The user's decay and gamma set how strong these are, and not which tensors have them.
     spared = ("weight_decay", "gamma") if plain else ("weight_decay",)

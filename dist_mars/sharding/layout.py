@@ -24,12 +24,12 @@ def shard_dim(shape: Sequence[int], ranks: int, coded: bool = False) -> int | No
     if not shape or not size:
         return 0 if shape else None
     dims = [d for d in range(len(shape)) if not (coded and cuts_a_block(list(shape), d, ranks))]
-    padded = [shard_range(shape[dim], ranks, 0)[1] * ranks / shape[dim] for dim in dims]
-    if size < LARGE and padded[0] < 2:
+    fullest = [shard_range(shape[dim], ranks, 0)[1] / shape[dim] for dim in dims]
+    if size < LARGE and fullest[0] < 2 / ranks:
         return 0
-    if size < LARGEST_WHOLE and min(padded) >= 2:
+    if size < LARGEST_WHOLE and min(fullest) >= 2 / ranks:
         return None
-    return next(dim for dim, factor in zip(dims, padded) if factor <= 1.02 * min(padded))
+    return next(dim for dim, part in zip(dims, fullest) if part <= 1.02 * min(fullest))
 
 
 def shard_shape(shape: Sequence[int], ranks: int, rank: int) -> tuple[int, ...]:

@@ -55,8 +55,9 @@ def conformed(
         entry = _folded(entry, shard, folds[0], known="last_grad" in held)
     keys = {kernel_key(buffer.key): buffer.key for buffer in buffers}
     result = _laid_out(entry, shard, [b._replace(key=k) for k, b in zip(keys, buffers)], copy)
-    # Beside what was `momentum`, a last_grad of zeros goes on exactly.
-    made = "last_grad" in set(map(plain_key, keys)) - held
+    # Beside what was `momentum`, a last_grad of zeros goes on exactly. A vector starts from zeros
+    # too, when optimize_1d is switched on in mid-run.
+    made = "last_grad" in set(map(plain_key, keys)) - held and (copy or shard.param.ndim > 1)
     if made and not was_folded and "exp_avg" in held and result["step"] > 0:
         _forget_last_grad(result)
     return {keys.get(key, key): value for key, value in result.items()}

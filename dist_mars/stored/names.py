@@ -1,4 +1,4 @@
-"""Pairs stored state with the parameters by name, where the groups are not those that were saved."""
+"""Pairs stored state with the parameters by name, where the groups are not the saved ones."""
 
 import re
 import warnings

@@ -373,5 +373,5 @@ def test_a_column_whose_gradient_stops_spares_its_neighbours(kernel, mars_type):
             p.grad = torch.randn(32, 128).sign().to(device) * 1e-3
             p.grad[:, 0] *= step < 2
             optimizer.step()
-        moments.append(codes.decoded(optimizer.state[p])["exp_avg"])
+        moments.append(decoded(optimizer.state[p])["exp_avg"])
     assert (moments[0] - moments[1]).norm() < 0.5 * moments[1].norm()

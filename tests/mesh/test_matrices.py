@@ -80,7 +80,7 @@ def every_mode(folder):
         model, ours = build(mode)
         assert_as_one_process(feed(model, ours, 3), 3)
     dims = [ours.state[p]["exp_avg"].placements[0].dim for p in params_of(ours)]
-    assert dims == [0, 0, 0, 1, 1, 0, 1, 3, 2, 2, 0, 0]
+    assert dims == [0, 0, 0, 1, 1, 0, 1, 3, 2, 2, 1, 0]
     weights, state = helpers.get_state_dict(model, ours)
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
 

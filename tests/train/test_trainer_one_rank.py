@@ -7,7 +7,8 @@ import os
 import shutil
 import signal
 
-import numpy as np
+import numpy as npimport re
+
 import pytest
 import torch
 from filelock import FileLock
