@@ -45,6 +45,9 @@ model:
   activation_checkpointing: false
   find_unused_parameters: false # for a model that leaves some parameters out of a pass
 
+data:
+  bos: true # train on the token that the tokenizer puts before a prompt, if it has one
+
 strategy:
   shard_grads: true # these three are for ShardedMars's hook
   overlap_gather: false

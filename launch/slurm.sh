@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Saves and goes back into the queue when pre-empted, or two minutes before its time limit.
+# Saves and goes back into the queue when pre-empted, or five minutes before its time limit.
 #   RUN_DIR=/nfs/mine sbatch --nodes=2 --gpus-per-node=8 launch/slurm.sh [overrides]
 #SBATCH --job-name=dist-mars
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:USR1@120
+#SBATCH --signal=B:USR1@300
 set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -21,9 +21,26 @@ srun "${LAUNCH_DIR:-$SLURM_SUBMIT_DIR/launch}/multi_node.sh" "$@" &
 step=$!
 
 out_of_time=
-trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+requeued=
+alarm=
+requeue() {
+  if [[ -n $out_of_time && -z $requeued ]]; then
+    requeued=1
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+}
+stop_and_save() {
+  out_of_time=1
+  scancel --signal=TERM "$SLURM_JOB_ID"
+  # A save that outlasts the limit must not cost the requeue. The checkpoint before it is whole.
+  if [[ -n ${SLURM_JOB_END_TIME:-} ]]; then
+    (while (($(date +%s) < SLURM_JOB_END_TIME - 15)); do sleep 1; done && kill -TERM $$) &
+    alarm=$!
+  fi
+}
+trap stop_and_save USR1
 # Pre-emption and scancel signal the ranks themselves, and Slurm decides whether to requeue.
-trap : TERM
+trap requeue TERM
 
 status=0
 wait "$step" || status=$?
@@ -31,7 +48,6 @@ while kill -0 "$step" 2>/dev/null; do # a signal cut the wait short, and the ran
   status=0
   wait "$step" || status=$?
 done
-if [[ -n $out_of_time && $status != 0 ]]; then
-  scontrol requeue "$SLURM_JOB_ID"
-fi
+[[ -z $alarm ]] || kill "$alarm" 2>/dev/null || true
+((status == 0)) || requeue
 exit "$status"

@@ -9,6 +9,7 @@ mars_type: adamw
 embedding_mars_type: null # another mars_type for the embeddings and the head
 embedding_gamma: null # another gamma for them
 auto_groups: false # take the groups from dist_mars.param_groups
+for_model: false # with auto_groups: from Mars.for_model instead, and keep no last_grad if it can
 split_fused: true # with auto_groups: q, k and v of one weight count as three matrices
 ns_steps: 5
 ns_coefficients: [3.4445, -4.775, 2.0315]

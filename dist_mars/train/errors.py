@@ -5,9 +5,11 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
@@ -106,3 +108,26 @@ def warn_once(message: str) -> None:
     """For what every rank finds out: one speaks."""
     if os.environ.get("RANK", "0") == "0":
         warn(message)
+
+
+def leave(message: str, status: int, linger: float = 0) -> NoReturn:
+    """The first rank of a node to fail speaks. The others share its cause, or lost it as a peer."""
+    if _is_first_failure():
+        print(message, file=sys.stderr, flush=True)
+    else:
+        time.sleep(1)  # once a rank has left, torchrun ends the one that is still speaking
+    time.sleep(linger)
+    sys.stdout.flush()
+    os._exit(status)  # an orderly exit would wait for threads that wait for dead peers
+
+
+def _is_first_failure() -> bool:
+    # torchrun makes a folder for each attempt, with one for each rank inside it.
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    if error_file.name != "error.json":
+        return True
+    try:
+        (error_file.parent.parent / "reported").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

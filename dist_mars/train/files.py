@@ -10,11 +10,12 @@ from filelock import FileLock, Timeout
 
 
 @contextmanager
-def replacing(path: Path, partial: Path | None = None) -> Iterator[BinaryIO]:
+def replacing(path: Path, partial: Path | None = None, mode: int = 0o666) -> Iterator[BinaryIO]:
     """The file appears whole, or the old one stays. Until then it is called `partial`."""
     partial = partial or path.with_name(f"{path.name}.partial")
     try:
-        with open(partial, "wb") as file:
+        partial.unlink(missing_ok=True)  # a link left there would be followed
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -26,6 +27,15 @@ def replacing(path: Path, partial: Path | None = None) -> Iterator[BinaryIO]:
 def replace_file(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def sync(path: Path) -> None:
+    """A file, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def lock(path: Path, stack: ExitStack, wait: bool = True) -> bool:

@@ -6,33 +6,32 @@ import signal
 import socket
 import sys
 import tempfile
-import time
 import traceback
-from pathlib import Path
-from typing import NoReturn
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from dist_mars.train import sweep
+from dist_mars.train.checkpoints.run_folder import run_config
 from dist_mars.train.errors import (
     EXIT_REFUSED,
     EXIT_STOPPED,
     Console,
     TrainError,
     exit_status,
+    leave,
     report,
     warn_once,
 )
-from dist_mars.train.settings.config import help_text, load_config
+from dist_mars.train.launchers import adopt_launcher, started_as_rank
+from dist_mars.train.settings.config import help_text
 from dist_mars.train.settings.schema import Config
 from dist_mars.train.world import (
     check_gpu_count,
     cores,
     join_world,
     ranks_on_this_node,
-    started_as_rank,
     uses_gpus,
 )
 
@@ -49,11 +48,12 @@ def launch(args: list[str]) -> int:
             first = next(iter(sweep.expand(overrides).values())) if multirun else overrides
             print(help_text(first))
             return 0
+        adopt_launcher()
         if started_as_rank():
             return _be_a_rank(overrides, multirun)
         if multirun:
             return sweep.run(overrides, _start_ranks)
-        return _start_ranks(load_config(overrides), overrides)
+        return _start_ranks(run_config(overrides), overrides)
     except (TrainError, OSError) as error:
         return report(error)
     except KeyboardInterrupt:
@@ -131,39 +131,16 @@ def _be_a_rank(overrides: list[str], multirun: bool) -> int:
                 "--multirun starts its own ranks, but RANK and WORLD_SIZE make this process one "
                 "rank of a job; submit a job for each value instead"
             )
-        cfg = load_config(overrides)
-        asked, cfg.nproc = cfg.nproc, ranks_on_this_node()
+        cfg = run_config(overrides)
         world = join_world(cfg)
-        if asked not in (None, cfg.nproc or world.size):
+        if cfg.nproc not in (None, ranks_on_this_node() or world.size):
             warn_once(
-                f"nproc={asked} is ignored: this job was started with WORLD_SIZE={world.size}"
+                f"nproc={cfg.nproc} is ignored: this job was started with WORLD_SIZE={world.size}"
             )
         progress = train(cfg, world)
     except (TrainError, OSError) as error:
-        _fail(f"error: {error}", exit_status(error))
+        leave(f"error: {error}", exit_status(error))
     except BaseException:  # torch's CheckpointException is no Exception
-        _fail(traceback.format_exc(), 1)
+        leave(traceback.format_exc(), 1)
     dist.destroy_process_group()
     return 0 if progress.step == cfg.steps else EXIT_STOPPED
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    """The first rank of a node to fail speaks. The others share its cause, or lost it as a peer."""
-    if _is_first_failure():
-        print(message, file=sys.stderr, flush=True)
-    else:
-        time.sleep(1)  # once a rank has left, torchrun ends the one that is still speaking
-    sys.stdout.flush()
-    os._exit(status)  # an orderly exit would wait for threads that wait for dead peers
-
-
-def _is_first_failure() -> bool:
-    # torchrun makes a folder for each attempt, with one for each rank inside it.
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    if error_file.name != "error.json":
-        return True
-    try:
-        (error_file.parent.parent / "reported").touch(exist_ok=False)
-    except OSError as error:
-        return not isinstance(error, FileExistsError)
-    return True

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from dist_mars.train.checkpoints.manifest import Progress, checkpoints_in, run_of
-from dist_mars.train.checkpoints.run_folder import claim, new_run_dir
+from dist_mars.train.checkpoints.run_folder import claim, new_run_dir, set_aside, stored_config
 from dist_mars.train.checkpoints.store import Checkpoints
 from dist_mars.train.data.batches import train_batch, val_batches
 from dist_mars.train.data.corpus import Corpus, load_corpus
@@ -26,7 +26,7 @@ from dist_mars.train.step import Outcome, read_outcomes, train_step, validate
 from dist_mars.train.stop import stop_requests
 from dist_mars.train.strategy import Strategy
 from dist_mars.train.summary import last_line, summary
-from dist_mars.train.world import World
+from dist_mars.train.world import World, ranks_on_this_node
 
 # What nodes may see differently. Their tokens are compared instead of the paths to them.
 PER_NODE = ("nproc", "data.path", "data.val_path", "data.cache_dir")
@@ -47,13 +47,20 @@ def train(cfg: Config, world: World) -> Progress:
                 for key in ("init_from", "branch_from"):
                     if (origin := getattr(cfg, key)) is not None:
                         checkpoints_in(origin, f"{key}={origin}")
+        # What a stored run began on is not judged again. Its checkpoint tells if that has changed.
+        resumed = stored_config(cfg.run_dir)
+        stored = resumed or stored_config(cfg.branch_from) or {}
+        paths = [stored.get("data.path"), stored.get("data.val_path")]
+        known = bool(resumed) or paths == [cfg.data.path, cfg.data.val_path]
         with world.together():
-            blueprint = build_model(cfg)
-            check_fits(blueprint.model, blueprint.vocab_size, cfg, world.device, world.size)
-        # Here a rank fails at once: the next one would spend as long to reach the same bad row.
-        corpus = load_corpus(cfg.data, cfg.model, blueprint.vocab_size, cfg.log.progress)
-        fingerprint = corpus.fingerprint()
-        _check_ranks_agree(cfg, fingerprint, world)
+            blueprint = build_model(cfg, judge=not stored and cfg.init_from is None)
+            here = replace(cfg, nproc=ranks_on_this_node())
+            check_fits(blueprint.model, blueprint.vocab_size, here, world.device, world.size)
+        with world.failing_at_once():
+            vocab_size, shown = blueprint.vocab_size, cfg.log.progress
+            corpus = load_corpus(cfg.data, cfg.model, vocab_size, shown, judge=not known)
+            fingerprint = corpus.fingerprint()
+            _check_ranks_agree(cfg, fingerprint, world)
         cfg = replace(cfg, autocast=uses_autocast(cfg, world))
         strategy = Strategy(cfg, blueprint, world)
         with world.together():
@@ -71,16 +78,18 @@ def train(cfg: Config, world: World) -> Progress:
             if world.rank == 0:
                 if cfg.log.progress:
                     print(chosen, flush=True)
+                if not checkpoints.resumed and (aside := set_aside(run_dir, to_yaml(cfg))):
+                    warn(f"no checkpoint, so starting again; the old metrics are in {aside}")
                 replace_file(run_dir / "config.yaml", to_yaml(cfg))
                 source = run_of(checkpoints.source) if checkpoints.source else run_dir
                 metrics = stack.enter_context(closing(Metrics(cfg, run_dir, progress.step, source)))
-        failure: TrainError | None = None
+        failure: Exception | None = None
         try:
             _run_steps(cfg, world, strategy, corpus, checkpoints, metrics, progress, must_stop)
         except Diverged as diverged:
             failure = diverged
         if unsaved := checkpoints.wait():
-            failure = failure or TrainError(unsaved)
+            failure = failure or unsaved
         if metrics is not None:
             metrics.close()
             plot_loss(run_dir)

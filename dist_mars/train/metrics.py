@@ -5,30 +5,34 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from dist_mars.train.errors import warn
-from dist_mars.train.files import replace_file
+from dist_mars.train.files import replace_file, replacing
 from dist_mars.train.settings.schema import Config
 
 Row = dict[str, Any]
+MAX_ROW_BYTES = 1 << 16
 
 
 def read_metrics(run_dir: Path) -> list[Row]:
-    """Leaves out a line that a kill or a full disk has cut short."""
+    """Leaves out a row that is damaged, as by a kill or a full disk."""
     path = run_dir / "metrics.jsonl"
+    if not path.is_file():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and "step" in row:
-            rows.append(row)
+    with open(path, "rb") as file:
+        for line in iter(lambda: file.readline(MAX_ROW_BYTES), b""):
+            with suppress(ValueError, RecursionError, KeyError, TypeError, OverflowError):
+                row = json.loads(line)
+                if type(row["step"]) is int and all(
+                    x is None or math.isfinite(x) for x in row.values()
+                ):
+                    rows.append(row)
     return rows
 
 
@@ -41,8 +45,6 @@ class Metrics:
         # The steps after the checkpoint are about to be run, and logged, again.
         kept = [row for row in read_metrics(source) if row["step"] <= start]
         self.last_row: Row = kept[-1] if kept else {}
-        if (not start or source != run_dir) and read_metrics(run_dir):
-            warn(f"{run_dir} has no checkpoint; starting again, and replacing its metrics.jsonl")
         replace_file(self._path, "".join(json.dumps(row) + "\n" for row in kept))
         self._board = None
         if cfg.log.tensorboard:
@@ -102,7 +104,8 @@ class Metrics:
 
 def plot_loss(run_dir: Path) -> None:
     try:
-        draw(read_metrics(run_dir)).savefig(run_dir / "loss.png", dpi=120)
+        with replacing(run_dir / "loss.png") as file:
+            draw(read_metrics(run_dir)).savefig(file, format="png", dpi=120)
     except OSError as error:
         warn(f"cannot write {run_dir / 'loss.png'}: {error}")
 

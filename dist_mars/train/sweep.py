@@ -15,10 +15,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
-from dist_mars.train.checkpoints.run_folder import new_run_dir
+from dist_mars.train.checkpoints.run_folder import new_run_dir, run_config
 from dist_mars.train.errors import EXIT_REFUSED, Console, TrainError, report, warn
 from dist_mars.train.metrics import read_metrics
-from dist_mars.train.settings.config import CONFIG_DIR, PATH_KEYS, literal, load_config
+from dist_mars.train.settings.config import CONFIG_DIR, TEXT_KEYS, literal, load_config
 from dist_mars.train.settings.schema import Config
 
 MAX_JOBS = 1000
@@ -49,7 +49,8 @@ def run(overrides: list[str], start: Callable[[Config, list[str]], int]) -> int:
             job.folder = Path(job.cfg.run_dir or root or "").expanduser() / _folder_name(job.name)
             print(f"job {number} of {len(jobs)}: {job.name}", file=console, flush=True)
             try:
-                job.status = start(job.cfg, [*job.overrides, f"run_dir={literal(job.folder)}"])
+                own = [*job.overrides, f"run_dir={literal(job.folder)}"]
+                job.status = start(run_config(own), own)
             except (TrainError, OSError) as error:
                 job.status = report(error)
             if job.status > 128:
@@ -90,7 +91,7 @@ def expand(overrides: list[str]) -> dict[str, list[str]]:
 def _choices(override: str, config_dirs: list[str]) -> list[str] | None:
     """One override for each value of a sweep, or None if this is no sweep."""
     key, _, value = override.partition("=")
-    is_path = key.lstrip("+") in PATH_KEYS
+    is_path = key.lstrip("+") in TEXT_KEYS
     if is_path and not re.fullmatch(r"choice\(.*\)", value):
         return None
     try:

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,10 +18,12 @@ import torch
 import torch.distributed as dist
 
 from dist_mars.mesh.agreement import agreeing
-from dist_mars.train.errors import TrainError, explaining, warn
+from dist_mars.train.errors import TrainError, exit_status, explaining, leave, warn
+from dist_mars.train.launchers import started_as_rank
 from dist_mars.train.settings.schema import Config
 
 T = TypeVar("T")
+POLL_SECONDS = 0.5
 
 
 @dataclass
@@ -30,6 +33,7 @@ class World:
     device: torch.device
     # Checkpoints are written by a thread, whose collectives must not mix with the step's.
     background: dist.ProcessGroup | None
+    news: dist.Store | None = None  # for a job that no single torchrun speaks for
 
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -42,6 +46,34 @@ class World:
         group = group or dist.group.WORLD
         with agreeing([group], relayed=(TrainError, OSError)), explaining():
             yield
+
+    @contextmanager
+    def failing_at_once(self) -> Iterator[None]:
+        """For work that may take hours: the first error ends every rank, with its cause."""
+        if (news := self.news) is None:
+            yield
+            return
+        done = threading.Event()
+
+        def listen() -> None:
+            with suppress(dist.DistError):
+                while not done.wait(POLL_SECONDS):
+                    if news.check(["failure"]):
+                        message, status = json.loads(news.get("failure"))
+                        leave(message, status, linger=3 * POLL_SECONDS)
+
+        listener = threading.Thread(target=listen, daemon=True)
+        listener.start()
+        try:
+            yield
+        except (TrainError, OSError) as error:
+            where = f"on rank {self.rank} ({socket.gethostname()})"
+            news.set("failure", json.dumps([f"error: {where}: {error}", exit_status(error)]))
+            listener.join()  # it leaves, once the others have had time to hear
+            raise
+        finally:
+            done.set()
+            listener.join()
 
 
 def cores() -> int:
@@ -66,11 +98,6 @@ def keep_on_loopback() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
 
 
-def started_as_rank() -> bool:
-    """Whether torchrun or a scheduler has made this process one rank of a job."""
-    return bool(os.environ.get("RANK") and os.environ.get("WORLD_SIZE"))
-
-
 def ranks_on_this_node() -> int | None:
     """torchrun tells. A scheduler may not."""
     return _number("LOCAL_WORLD_SIZE", default=0) or None
@@ -81,7 +108,8 @@ def join_world(cfg: Config) -> World:
     rank, size = (_number("RANK"), _number("WORLD_SIZE")) if started_as_rank() else (0, 1)
     if rank >= size:
         raise TrainError(f"RANK={rank} must be below WORLD_SIZE={size}")
-    if dist.is_torchelastic_launched():  # a scheduler may show each rank only its own GPU
+    # A scheduler, or torchrun's --virtual-local-rank, may show each rank only its own GPU.
+    if dist.is_torchelastic_launched() and _number("LOCAL_RANK") >= torch.cuda.device_count():
         check_gpu_count(cfg, ranks_on_this_node() or 1)
     _use_own_triton_cache(rank)
     device, backend = torch.device("cpu"), "gloo"
@@ -92,7 +120,7 @@ def join_world(cfg: Config) -> World:
     try:
         store = _job_store(timeout) if size > 1 else dist.HashStore()
         # An elastic job down to one node may grow again, but then its ranks are started afresh.
-        if size in (1, ranks_on_this_node()):
+        if one_node := size in (1, ranks_on_this_node()):
             keep_on_loopback()
         else:
             _choose_interface(dist.PrefixStore("addresses", store), rank, size)
@@ -100,13 +128,14 @@ def join_world(cfg: Config) -> World:
         master = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         cause = str(error).partition("\n")[0]
         raise ConnectionError(f"the {size} ranks did not meet at {master}: {cause}") from None
+    news = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     store = dist.PrefixStore("groups", store)
     gpu = device if backend == "nccl" else None  # from torch 2.15, NCCL ignores set_device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=gpu
     )
     background: Any = dist.new_group(backend="gloo", timeout=timeout)
-    return World(rank, size, device, background)
+    return World(rank, size, device, background, None if one_node else news)
 
 
 def _number(variable: str, default: int = 0) -> int:
@@ -124,8 +153,8 @@ def _gpu_index(rank: int) -> int:
 def _job_store(timeout: timedelta) -> dist.Store:
     if not os.environ.get("MASTER_ADDR") or not 0 < _number("MASTER_PORT") < 2**16:
         raise TrainError(
-            "RANK and WORLD_SIZE make this process one rank of a job: set MASTER_ADDR and "
-            "MASTER_PORT to rank 0's host and a free port, or unset RANK to train alone"
+            "a launcher has made this process one rank of a job: set MASTER_ADDR and MASTER_PORT "
+            "to rank 0's host and a free port, or RANK=0 and WORLD_SIZE=1 to train alone"
         )
     store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
     return store

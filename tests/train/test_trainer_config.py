@@ -72,7 +72,7 @@ def run_cli(capsys, *words):
         ("model.heads=5", "multiple of model.heads=5"),
         ("data.encoding=klingon", "not a text encoding"),
         ("data.token_dtype=float16", "data.token_dtype=float16: must be one of uint8"),
-        ("data.text_field=", "or null to read files raw"),
+        ("data.text_field=", "data.text_field is empty"),
         ("recipe=gpt2_small", "data.path needs a value"),
         ("optimizer=mars_paper strategy=sharded_backward", "Use strategy=sharded_reduce"),
         ("optimizer.exact=true strategy=zero", "cannot do optimizer.exact"),

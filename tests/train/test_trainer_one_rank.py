@@ -4,11 +4,11 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 
-import numpy as npimport re
-
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock

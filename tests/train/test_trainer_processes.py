@@ -44,7 +44,7 @@ def test_one_node_trains_on_loopback_and_saves_on_sigterm(tmp_path):
     (run,) = tmp_path.glob("runs/*")
     assert complete_checkpoints(run / "checkpoints")[0].name == f"step-{last_step(run):08d}"
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert "nproc: 2" in (run / "config.yaml").read_text()
+    assert "nproc: null" in (run / "config.yaml").read_text()  # a resume takes every GPU again
     output = log.read_text()
     for expected in ("gloo on cpu", "stepped inside DDP's comm hook", "fused-cpu", "MiB unsharded"):
         assert output.count(expected) == 1

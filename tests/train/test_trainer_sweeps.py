@@ -90,9 +90,9 @@ def test_each_job_has_its_own_folder_and_environment(jobs):
     assert [timeout for _, timeout in jobs] == ["5", "6"] * 3
 
 
-def test_a_sweeps_folder_is_not_interpolated_twice(jobs):
+def test_a_sweeps_folder_is_not_interpolated(jobs):
     assert launch.launch(["-m", "seed=choice(0)", r"run_dir=it's \${x} ${steps}"]) == 0
-    assert jobs[0][0].run_dir == "it's ${x} 500/seed=0"
+    assert jobs[0][0].run_dir == r"it's \${x} ${steps}/seed=0"
 
 
 @pytest.mark.parametrize(

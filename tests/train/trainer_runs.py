@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from dist_mars.train import loop, step
+from dist_mars.train.checkpoints.run_folder import run_config
 from dist_mars.train.loop import train
 from dist_mars.train.metrics import read_metrics
 from dist_mars.train.models.build import build_model
@@ -46,7 +47,7 @@ def train_here(overrides):
     """Trains in this process, as a rank of the process group that exists."""
     background = dist.new_group(backend="gloo")
     world = World(dist.get_rank(), dist.get_world_size(), torch.device("cpu"), background)
-    return train(load_config(overrides), world)
+    return train(run_config(overrides), world)
 
 
 def train_all(runs):

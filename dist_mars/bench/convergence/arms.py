@@ -7,12 +7,12 @@ from dataclasses import dataclass
 class Arm:
     overrides: str  # may hold {beta1}, and {nesterov} for the gamma that gives Nesterov momentum
     gpt: tuple[float, float]  # the rate and beta1 at which the search starts on this model
-    llama: tuple[float, float] | None = None  # if they differ
+    llama: tuple[float, float] | None = None  # on both, if they differ
     # If set, what takes AdamW keeps this beta1, and the search moves only the matrices'.
     adamw_beta1: float | None = None
 
     def start(self, model: str) -> tuple[float, float]:
-        return self.llama if model == "llama" and self.llama else self.gpt
+        return self.llama if model != "gpt" and self.llama else self.gpt
 
 
 def _nesterov(overrides: str) -> Arm:
@@ -26,7 +26,7 @@ _WITHOUT_MARS = (
 ARMS = {
     "adamw": Arm("optimizer=adamw", (0.002, 0.9), (0.004, 0.9)),
     "muon": _nesterov("optimizer=muon optimizer.momentum={beta1}"),
-    "mars_normuon": Arm("optimizer=mars_normuon", (0.032, 0.8), (0.016, 0.9)),
+    "mars_normuon": Arm("optimizer=mars_normuon", (0.032, 0.95), (0.016, 0.95)),
     "normuon": _nesterov(_WITHOUT_MARS),
     "normuon_unsplit": _nesterov(f"{_WITHOUT_MARS} optimizer.split_fused=false"),
     "muon_split": _nesterov(f"{_WITHOUT_MARS} optimizer.mars_type=muon"),
@@ -38,11 +38,18 @@ ARMS = {
     "mars_lion": Arm("optimizer=mars_lion", (0.0005, 0.9)),
 }
 
-MODELS = {"gpt": "model.width=96", "llama": "model=tiny_llama"}
+MODELS = {
+    "gpt": "model.width=96",
+    "llama": "model=tiny_llama",
+    "wide_llama": (
+        "model=tiny_llama model.config.hidden_size=288 model.config.intermediate_size=800"
+    ),
+}
 _ON_BOTH = ["muon", "mars_normuon", "normuon", "adamw"]
 DEFAULT_ARMS = {
     "gpt": [*_ON_BOTH, "normuon_unsplit", "muon_split", "mars", "mars_muon"],
     "llama": _ON_BOTH,  # it has no fused weight to split
+    "wide_llama": _ON_BOTH[:2],
 }
 
 SIZE = "steps=500 batch_size=16 eval.every=100 eval.sequences=256"

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("dist-mars bench convergence", description=__doc__)
     add: Callable[..., Any] = parser.add_argument
     add("--out", type=Path, default=Path("runs/convergence"), help="default: %(default)s")
-    add("--models", type=_some(MODELS), default="gpt", help="gpt (default), llama, or gpt,llama")
+    add("--models", type=_some(MODELS), default="gpt", help=f"of {', '.join(MODELS)}; default: gpt")
     add("--arms", type=_some(ARMS), help=f"with commas between, from: {', '.join(ARMS)}")
     add("--rates", type=int, default=3, help="the fewest tried, 2x apart; default: %(default)s")
     add("--lr", type=float, help="take this rate, and search for no other")

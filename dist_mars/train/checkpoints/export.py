@@ -3,25 +3,23 @@ model, and safetensors with the run's config for any other."""
 
 import argparse
 import os
-import tempfile
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from omegaconf import OmegaConf
+import yaml
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from dist_mars.train.checkpoints.manifest import Manifest, checkpoints_in, whole_checkpoints
-from dist_mars.train.checkpoints.named_state import stored_weights
-from dist_mars.train.errors import TrainError, report, warn
+from dist_mars.train.checkpoints.new_folder import new_folder
+from dist_mars.train.checkpoints.reader import Reader
+from dist_mars.train.errors import TrainError, explaining, report, warn
 from dist_mars.train.models.huggingface import byte_tokenizer, empty_lm, load_tokenizer
-from dist_mars.train.models.weights import allocate
-from dist_mars.train.settings.config import unflatten
 from dist_mars.train.settings.schema import HFConfig
+from dist_mars.train.settings.stored import unflatten
 
 SAMPLE = "Caf\u00e9 or cafe\u0301:  it's 12345\n\n"
 
@@ -41,43 +39,48 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+@explaining()
 def export(run: str, out: Path, tokenizer: str | None = None) -> int:
     """Returns the step that was exported."""
-    if out.exists() and any(out.iterdir()):
-        raise TrainError(f"{out} is not empty; export to a new folder")
-    if not (newest := next(whole_checkpoints(checkpoints_in(run, run)), None)):
-        raise TrainError(f"no checkpoint in {run} is whole")
-    folder, manifest = newest
-    config = unflatten(manifest.config)
-    if config["model"]["kind"] != "hf" and tokenizer is not None:
-        raise TrainError("--tokenizer is for Hugging Face models; config.yaml names this one's")
-    out.mkdir(parents=True, exist_ok=True)
-    # So that a failure leaves nothing that looks like a model.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as name:
-        scratch = Path(name)
+    folders = checkpoints_in(run, run)
+    with new_folder(out) as scratch:
+        if not (newest := next(whole_checkpoints(folders), None)):
+            raise TrainError(f"no checkpoint in {run} is whole")
+        folder, manifest = newest
+        config = unflatten(manifest.config)
         if config["model"]["kind"] == "hf":
             _write_hugging_face(folder, manifest, scratch, tokenizer)
+        elif tokenizer is not None:
+            raise TrainError("--tokenizer is for Hugging Face models; config.yaml names this one's")
         else:
-            weights = {
-                key: torch.empty(stored.size, dtype=stored.properties.dtype)
-                for key, stored in stored_weights(folder).items()
-            }
-            save_file(_loaded(weights, folder), scratch / "model.safetensors", {"format": "pt"})
-            (scratch / "config.yaml").write_text(OmegaConf.to_yaml(config), "utf-8")
-        for path in list(scratch.iterdir()):
-            if path.is_file():  # safetensors makes its files private, whatever the umask
-                path.chmod(out.stat().st_mode & 0o666)
-            path.rename(out / path.name)
+            save_file(_weights(folder), scratch / "model.safetensors", {"format": "pt"})
+            (scratch / "config.yaml").write_text(
+                yaml.safe_dump(config, allow_unicode=True, sort_keys=False), "utf-8"
+            )
     return manifest.progress.step
 
 
-def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, name: str | None) -> None:
+def _weights(folder: Path) -> dict[str, Tensor]:
+    """Each in memory of its own, tied or not. The optimizer's state stays on the disk."""
+    reader = Reader(folder)
+    weights = {
+        key: torch.empty(stored.size, dtype=stored.properties.dtype)
+        for key, stored in reader.weights().items()
+    }
+    reader.load({"model": weights}, alone=True)
+    return weights
+
+
+def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str | None) -> None:
     model = unflatten(manifest.config)["model"]
-    name = name or manifest.tokenizer or model["tokenizer"]
+    name = given or manifest.tokenizer or model["tokenizer"]
+    tokenizer = None
     try:
         tokenizer = byte_tokenizer() if name == "bytes" else load_tokenizer(name)
     except TrainError as error:
-        raise TrainError(f"{error}; --tokenizer names another") from None
+        if given or "holds no tokenizer" not in str(error):
+            raise TrainError(f"{error}; --tokenizer names another") from None
+        warn(f"{error}, so the export has none; --tokenizer names one")  # a run on token files
 
     pretrained = model.get("pretrained", True)
     cfg = HFConfig("hf", name, model["seq_len"], model["name"], pretrained, model.get("config", {}))
@@ -85,34 +88,46 @@ def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, name: str |
         for file, text in manifest.model_files.items():
             (out / file).write_text(text, "utf-8")
         cfg = replace(cfg, name=str(out), config={})
-    lm = empty_lm(cfg)
-    allocate(lm, "cpu")
-    _loaded(lm.state_dict(prefix="lm."), folder)
+    lm = _trained(empty_lm(cfg), folder)
+    generation = lm.generation_config
     if "generation_config.json" in manifest.model_files:
-        lm.generation_config = lm.generation_config.from_pretrained(out)
-    if not pretrained or name == "bytes":  # the config's own ids are another tokenizer's
-        for config in (lm.config, lm.generation_config):
-            config.bos_token_id, config.eos_token_id = (
-                tokenizer.bos_token_id,
-                tokenizer.eos_token_id,
-            )
-    size = lm.get_input_embeddings().num_embeddings
+        generation = generation.from_pretrained(out)
+    if tokenizer is not None and (not pretrained or name == "bytes"):
+        for config in (lm.config, generation):  # their own ids are another tokenizer's
+            config.bos_token_id = tokenizer.bos_token_id
+            config.eos_token_id = tokenizer.eos_token_id
+    # save_pretrained refuses some settings for generation that published models have.
+    lm.generation_config = type(generation)()
+    lm.save_pretrained(out)
+    generation.to_json_file(out / "generation_config.json")
+    if tokenizer is not None:
+        _write_tokenizer(tokenizer, name, lm.get_input_embeddings().num_embeddings, out)
+
+
+def _trained(lm: Any, folder: Path) -> Any:
+    """`lm` with the run's weights. transformers keeps tied weights apart if its files do."""
+    first: dict[Tensor, str] = {}
+    twins = {n: first.setdefault(p, n) for n, p in lm.named_parameters(remove_duplicate=False)}
+    lm.load_state_dict({k.removeprefix("lm."): x for k, x in _weights(folder).items()}, assign=True)
+    if all(lm.get_parameter(a).equal(lm.get_parameter(b)) for a, b in twins.items() if a != b):
+        lm.load_state_dict({a: lm.get_parameter(b) for a, b in twins.items()}, False, assign=True)
+    else:
+        for part in (module for module in lm.modules() if hasattr(module, "tie_weights")):
+            part.config.tie_word_embeddings = False
+    return lm
+
+
+def _write_tokenizer(tokenizer: Any, name: str, size: int, out: Path) -> None:
     # A vocabulary is often padded beyond its tokenizer's.
     if size < len(tokenizer) or (name == "bytes" and size > 256):
         warn(
             f"the model has {size:,} tokens, and the tokenizer {name} has {len(tokenizer):,}; "
             "--tokenizer names another"
         )
-    lm.save_pretrained(out)
-    tokenizer.save_pretrained(out)
+    try:
+        tokenizer.save_pretrained(out)
+    except Exception as error:  # tokenizers has no type for a full disk
+        raise OSError(f"cannot write the tokenizer: {error}") from None
     # For a few architectures, AutoTokenizer insists on a class with rules of its own.
     if load_tokenizer(str(out)).encode(SAMPLE) != tokenizer.encode(SAMPLE):
         warn("AutoTokenizer changes this tokenizer; open it with PreTrainedTokenizerFast")
-
-
-def _loaded(weights: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Reads the weights alone, in place, and leaves the optimizer's state on the disk."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about loading in a single process, which is the point
-        dcp.load({"model": weights}, checkpoint_id=folder, no_dist=True)
-    return weights

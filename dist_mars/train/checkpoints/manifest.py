@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import stat
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -14,9 +15,13 @@ from typing import Any
 from dist_mars.train.errors import TrainError, warn_once
 from dist_mars.train.files import replace_file
 from dist_mars.train.settings.schedule import last_held_step
+from dist_mars.train.settings.stored import completed, is_whole
 
 FORMAT_VERSION = 1
 NAME = re.compile(r"step-\d{8,}")
+FILE = re.compile(r"\.metadata|__\d+_\d+\.distcp")
+MODEL_FILES = {"config.json", "generation_config.json"}
+MAX_BYTES = 1 << 24
 
 # Keys, and groups of keys, that leave the meaning of a checkpoint alone. Data is compared by its
 # tokens instead of its path, so that it can move.
@@ -28,16 +33,6 @@ MAY_CHANGE = re.compile(
 )
 # Under wsd these are free to change, until the decay begins.
 DECAY_KEYS = ("steps", "schedule.decay", "schedule.decay_fraction", "schedule.final_lr_factor")
-# What a run did when its checkpoint lacks one of these keys. For any other key, that is null.
-WHEN_ABSENT = {
-    "model.pretrained": True,
-    "optimizer.decay_embeddings": True,
-    "optimizer.auto_groups": False,
-    "optimizer.split_fused": True,
-    "optimizer.ns_steps": 5,
-    "optimizer.ns_coefficients": [3.4445, -4.775, 2.0315],
-    "optimizer.cautious_decay": False,
-}
 
 
 class Damaged(TrainError):
@@ -57,7 +52,7 @@ class Manifest:
     config: dict[str, Any]
     data: str
     checksums: dict[str, int]
-    # As `choose_groups` gave them. Releases up to 0.1.0 did not store them.
+    # As `choose_groups` gave them. Version 0.1 did not store them.
     groups: list[dict[str, Any]] | None = None
     # For an export, which may run in another folder, or after model.name is gone.
     tokenizer: str | None = None
@@ -71,6 +66,8 @@ class Manifest:
     @staticmethod
     def read(folder: Path) -> "Manifest":
         try:
+            if _regular(folder / "manifest.json").stat().st_size > MAX_BYTES:
+                raise Damaged(f"manifest.json is over {MAX_BYTES:,} bytes")
             fields = json.loads((folder / "manifest.json").read_bytes())
             # Checked first, since the changed byte may be the version.
             if "checksum" in fields and fields["checksum"] != _own_checksum(fields):
@@ -85,12 +82,27 @@ class Manifest:
             known = {key: fields[key] for key in Manifest.__annotations__ if key in fields}
             progress = known["progress"] = Progress(**fields["progress"])
             manifest = Manifest(**known)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"manifest.json cannot be read ({error})") from None
+            if odd := manifest._odd_field():
+                raise Damaged(f"manifest.json has {odd} that no run writes")
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise Damaged(f"manifest.json cannot be read ({error!s:.200})") from None
         # A copy that the user keeps for a branch or an export may have any other name.
         if NAME.fullmatch(folder.name) and folder.name != folder_name(progress.step):
             raise Damaged(f"manifest.json is that of step {progress.step}")
         return manifest
+
+    def _odd_field(self) -> str | None:
+        """Anyone can make the checksum fit, and these name files that are read and written."""
+        names = [name for group in self.groups or () for name in group["params"]]
+        texts = [self.data, self.tokenizer or "", *self.model_files.values(), *names]
+        sound = {
+            "progress": all(type(n) is int and n >= 0 for n in vars(self.progress).values()),
+            "checksums": ".metadata" in self.checksums and all(map(FILE.fullmatch, self.checksums)),
+            "model_files": self.model_files.keys() <= MODEL_FILES,
+            "a config": is_whole(self.config),
+            "a value": all(isinstance(text, str) for text in texts),
+        }
+        return next((name for name, holds in sound.items() if not holds), None)
 
     def verify(self, folder: Path, part: int, parts: int) -> None:
         """Reads one part of the files."""
@@ -106,7 +118,7 @@ class Manifest:
     def differences(self, config: dict[str, Any]) -> dict[str, Any]:
         """The keys that `config` may not change and does, with the values that they had."""
         free = DECAY_KEYS if self.holds_like(config) else ()
-        stored = {key: WHEN_ABSENT.get(key) for key in config} | self.config
+        stored = dict.fromkeys(config) | completed(self.config)
         return {
             key: was
             for key, was in stored.items()
@@ -143,11 +155,6 @@ class Manifest:
         advice = "restore that, or use another run_dir"
         self.check_config(folder, config, advice)
         if data != self.data:
-            if "data.text_field" not in self.config and config["data.text_field"] is not None:
-                advice = (
-                    "that run read its files raw, JSON lines too: to resume it on the same files, "
-                    "add data.text_field=null"
-                )
             raise TrainError(
                 f"the training data ({data}) contradicts {folder} ({self.data}); {advice}"
             )
@@ -213,9 +220,16 @@ def _own_checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(others, sort_keys=True).encode())
 
 
+def _regular(path: Path) -> Path:
+    """A pipe, or a link to a device, would be read without end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise Damaged(f"{path.name} is not a regular file")
+    return path
+
+
 def checksum(path: Path) -> int:
     value = 0
-    with open(path, "rb") as file:
+    with open(_regular(path), "rb") as file:
         while block := file.read(1 << 22):
             value = zlib.crc32(block, value)
     return value

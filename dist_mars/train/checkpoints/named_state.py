@@ -1,13 +1,11 @@
 """Model and optimizer state under parameter names, the same whatever the strategy."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 
+from dist_mars.train.checkpoints.reader import Reader
 from dist_mars.train.errors import TrainError
 from dist_mars.train.models.weights import whole
 from dist_mars.train.strategy import Strategy
@@ -22,8 +20,8 @@ def named_state(strategy: Strategy) -> dict[str, Any]:
     return {"model": strategy.model.state_dict(), "optimizer": state}
 
 
-def load_named_state(strategy: Strategy, folder: Path) -> None:
-    stored = dcp.FileSystemReader(folder).read_metadata()
+def load_named_state(strategy: Strategy, reader: Reader) -> None:
+    stored = reader.metadata
     coded = any(key.endswith("_codes") for key in stored.state_dict_metadata)
     groups = [optimizer.state_dict()["param_groups"] for optimizer in strategy.local_optimizers]
     owned, changed = {}, []
@@ -46,7 +44,7 @@ def load_named_state(strategy: Strategy, folder: Path) -> None:
                 scalar = not getattr(stored.state_dict_metadata[key], "size", ())
                 entry[field[0]] = torch.zeros(()) if scalar else torch.zeros_like(owned[name])
 
-    dcp.load(state, checkpoint_id=folder)
+    reader.load(state)
 
     strategy.model.load_state_dict(state["model"])
     for optimizer, options in zip(strategy.local_optimizers, groups):
@@ -55,20 +53,11 @@ def load_named_state(strategy: Strategy, folder: Path) -> None:
         optimizer.load_state_dict({"param_groups": options, "state": loaded})
 
 
-def stored_weights(folder: Path) -> dict[str, TensorStorageMetadata]:
-    """The shape and the dtype of each of the model's tensors."""
-    return {
-        key.removeprefix("model."): entry
-        for key, entry in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items()
-        if key.startswith("model.") and isinstance(entry, TensorStorageMetadata)
-    }
-
-
-def misfit(strategy: Strategy, folder: Path) -> str | None:
+def misfit(strategy: Strategy, reader: Reader) -> str | None:
     """The first tensor in which the stored model differs from this one."""
     state = strategy.model.state_dict()
     own = {name: tuple(x.shape) for name, x in state.items() if isinstance(x, torch.Tensor)}
-    stored = {name: tuple(entry.size) for name, entry in stored_weights(folder).items()}
+    stored = {name: tuple(entry.size) for name, entry in reader.weights().items()}
     for name in {**own, **stored}:
         if own.get(name) != stored.get(name):
             return (
@@ -77,17 +66,17 @@ def misfit(strategy: Strategy, folder: Path) -> str | None:
     return None
 
 
-def load_weights(strategy: Strategy, folder: Path) -> None:
+def load_weights(strategy: Strategy, reader: Reader) -> None:
     first: dict[torch.Tensor, str] = {}
     named = strategy.model.named_parameters(remove_duplicate=False)
     twins = {name: first[p] for name, p in named if first.setdefault(p, name) != name}
     weights = strategy.model.state_dict()
     # Read apart, or one of two tied tensors would overwrite the other.
     weights.update({name: torch.empty_like(weights[name]) for name in twins})
-    dcp.load({"model": weights}, checkpoint_id=folder)
+    reader.load({"model": weights})
     for name, twin in twins.items():
         if not torch.equal(whole(weights[name]), whole(weights[twin])):
-            raise TrainError(f"{name} and {twin} are tied here, but differ in {folder}")
+            raise TrainError(f"{name} and {twin} are tied here, but differ in {reader.folder}")
     strategy.model.load_state_dict(weights)
 
 

@@ -4,34 +4,75 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 from filelock import Timeout
 
-from dist_mars.train.checkpoints.manifest import NAME, complete_checkpoints
+from dist_mars.train.checkpoints.manifest import (
+    NAME,
+    Damaged,
+    Manifest,
+    checkpoints_in,
+    complete_checkpoints,
+)
 from dist_mars.train.errors import TrainError
 from dist_mars.train.files import lock
+from dist_mars.train.settings.config import load_config
+from dist_mars.train.settings.schema import Config
+from dist_mars.train.settings.yaml_files import read_yaml
 
 FILES = ("config.yaml", "metrics.jsonl", "loss.png")
 # Every release's config.yaml has these.
 CONFIG_KEYS = {"run_dir", "max_skipped_in_a_row", "schedule", "checkpoint", "optimizer", "strategy"}
 
 
+def run_config(overrides: list[str]) -> Config:
+    """The config of this command, over that of the run which it resumes or branches from."""
+    return load_config(overrides, stored_config)
+
+
+def stored_config(run: str | None) -> dict[str, Any] | None:
+    """Faults are left to the ranks, which read the same files and name them."""
+    with suppress(TrainError, OSError):
+        for folder in checkpoints_in(run, run) if run else ():
+            with suppress(Damaged):
+                return Manifest.read(folder).config
+    return None
+
+
 def new_run_dir() -> Path:
     Path("runs").mkdir(exist_ok=True)
+    return _new_folder(Path("runs"), "")
+
+
+def set_aside(run_dir: Path, config: str) -> Path | None:
+    """Moves what a run without a checkpoint has left, and returns where to."""
+    own = run_dir / "config.yaml"
+    found = [run_dir / name for name in FILES[1:] if (run_dir / name).exists()]
+    has_rows = any(path.name == "metrics.jsonl" and path.stat().st_size for path in found)
+    if not own.exists() or (not has_rows and own.read_bytes() == config.encode()):
+        return None
+    folder = _new_folder(run_dir, "earlier-")
+    for path in *found, own:  # the config goes last, as it shows that the others are a run's
+        path.rename(folder / path.name)
+    return folder
+
+
+def _new_folder(parent: Path, prefix: str) -> Path:
     # The random ending keeps runs apart that start in the same second.
-    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
-    folder.chmod(Path("runs").stat().st_mode)
-    return Path("runs", folder.name)
+    folder = Path(tempfile.mkdtemp(prefix=time.strftime(f"{prefix}%Y%m%d-%H%M%S-"), dir=parent))
+    folder.chmod(parent.stat().st_mode)
+    return parent / folder.name
 
 
 def claim(run_dir: Path, stack: ExitStack) -> None:
     """Holds the folder until `stack` closes."""
     if foreign := _foreign_files(run_dir):
         raise TrainError(
-            f"{foreign[0]} was not written by a run, and this one would replace it; "
+            f"{foreign[0]} is damaged, or was not written by a run, and this one would replace it; "
             "move it, or use another run_dir"
         )
     try:
@@ -64,7 +105,7 @@ def _foreign_files(run_dir: Path) -> list[Path]:
 
 def _is_our_config(path: Path) -> bool:
     try:
-        tree = yaml.safe_load(path.read_bytes())
-    except (FileNotFoundError, IsADirectoryError, yaml.YAMLError):
+        tree = path.is_file() and yaml.safe_load(read_yaml(path))
+    except (TrainError, ValueError, yaml.YAMLError):
         return False
     return isinstance(tree, dict) and tree.keys() >= CONFIG_KEYS

@@ -4,6 +4,7 @@ The ranks write `step-N.partial`. Once all have finished, rank 0 adds the manife
 folder. Only then are older ones removed, so no crash or full disk costs the last good one.
 """
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
+from dist_mars.algorithm.preconditioners import is_elementwise
+from dist_mars.groups import choices
 from dist_mars.train.checkpoints.manifest import (
     Manifest,
     Progress,
@@ -31,15 +34,19 @@ from dist_mars.train.checkpoints.named_state import (
     misfit,
     named_state,
 )
+from dist_mars.train.checkpoints.reader import Reader
 from dist_mars.train.checkpoints.run_folder import remove_partial_checkpoints
 from dist_mars.train.errors import TrainError, warn_once
+from dist_mars.train.files import sync
 from dist_mars.train.models.huggingface import HuggingFaceLM
 from dist_mars.train.settings.config import flatten
-from dist_mars.train.settings.optimizers import choose_groups
+from dist_mars.train.settings.optimizers import Group, choose_groups
 from dist_mars.train.settings.schedule import end_of_hold
-from dist_mars.train.settings.schema import Config
+from dist_mars.train.settings.schema import Config, MarsConfig, OptimizerConfig
 from dist_mars.train.strategy import Strategy
 from dist_mars.train.world import World
+
+Failure = OSError | TrainError
 
 
 class Checkpoints:
@@ -51,8 +58,9 @@ class Checkpoints:
         self._cfg, self._data, self._strategy, self._world = cfg, data, strategy, world
         self._config, self._root = flatten(cfg), run_dir / "checkpoints"
         self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[str | None] | None = None
+        self._pending: Future[Failure | None] | None = None
         self.source: Path | None = None  # the checkpoint that `start` loaded
+        self.resumed = False  # whether that is the run's own
 
     def start(self) -> Progress:
         """Loads the run's own newest checkpoint, or else what the config starts it from.
@@ -61,6 +69,7 @@ class Checkpoints:
         cfg = self._cfg
         # Rank 0's listing counts, since a network file system may show the others an older one.
         if folders := self._world.gather(complete_checkpoints(self._root))[0]:
+            self.resumed = True
             return self._resume(folders)
         if cfg.branch_from is not None:
             return self._branch(cfg.branch_from, f"branch_from={cfg.branch_from}")
@@ -103,31 +112,38 @@ class Checkpoints:
         steps = manifest.config["steps"]
         if steps != self._cfg.steps and not manifest.holds_like(self._config):
             warn_once(f"steps was {steps}; the schedule now follows the new")
-        if difference := misfit(self._strategy, folder):
+        reader, model = self._reader(folder), self._strategy.model
+        if difference := misfit(self._strategy, reader):
             raise TrainError(f"{folder} is of another model: {difference}")
-        model = self._strategy.model
-        groups = manifest.groups or choose_groups(self._cfg.optimizer, model, _tables_when_absent)
+        groups = manifest.groups or _groups_when_absent(self._cfg.optimizer, model, reader)
         trained = {name for name, p in model.named_parameters() if p.requires_grad}
         if odd := trained ^ {name for group in groups for name in group["params"]}:
             raise TrainError(f"{min(odd)} is frozen here or in {folder}; use init_from")
-        self._strategy.build_optimizers(groups)
-        load_named_state(self._strategy, folder)
+        try:
+            self._strategy.build_optimizers(groups)
+        except (ValueError, TypeError) as error:
+            raise TrainError(f"the groups in {folder} do not fit: {error}; use init_from") from None
+        load_named_state(self._strategy, reader)
         self.source = folder
 
     def _take_weights(self, source: str, what: str) -> None:
         for folder, manifest in self._whole(checkpoints_in(source, what)):
             changed = manifest.differences(self._config).items()
             had = " ".join(f"{key}={was}" for key, was in changed if key.startswith("model."))
-            if difference := misfit(self._strategy, folder):
+            if difference := misfit(self._strategy, reader := self._reader(folder)):
                 raise TrainError(
                     f"{what} is another model: {difference}; it had {had or 'other code'}"
                 )
             if had:
                 warn_once(f"the weights fit, but {what} had {had}")
-            load_weights(self._strategy, folder)
+            load_weights(self._strategy, reader)
             self.source = folder
             return
         raise TrainError(f"no checkpoint of {what} is whole")
+
+    def _reader(self, folder: Path) -> Reader:
+        with self._world.together():
+            return Reader(folder)
 
     def _whole(self, folders: list[Path]) -> Iterator[tuple[Path, Manifest]]:
         world = self._world
@@ -150,16 +166,16 @@ class Checkpoints:
         )
         self._pending = self._thread.submit(self._finish, writing, folder, replace(progress))
 
-    def failure_so_far(self) -> str | None:
+    def failure_so_far(self) -> Failure | None:
         """Does not wait, and so needs no other rank."""
         return self.wait() if self._pending is not None and self._pending.done() else None
 
-    def wait(self) -> str | None:
+    def wait(self) -> Failure | None:
         """Waits for the save in progress. Returns why it failed, if it did."""
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
 
-    def _finish(self, writing: Any, folder: Path, progress: Progress) -> str | None:
+    def _finish(self, writing: Any, folder: Path, progress: Progress) -> Failure | None:
         world = self._world
         try:
             with world.together(world.background):
@@ -169,7 +185,8 @@ class Checkpoints:
                 if world.rank == 0:
                     self._publish(folder, progress, {k: v for x in parts for k, v in x.items()})
         except (OSError, TrainError) as error:
-            return f"the checkpoint of step {progress.step} was not saved: {error}"
+            kind = OSError if isinstance(error, OSError) else TrainError  # only the first may pass
+            return kind(f"the checkpoint of step {progress.step} was not saved: {error}")
         finally:
             if world.rank == 0:
                 remove_partial_checkpoints(self._root)
@@ -189,20 +206,36 @@ class Checkpoints:
 
     def _publish(self, folder: Path, progress: Progress, checksums: dict[str, int]) -> None:
         if missing := [name for name in checksums if not (folder / name).exists()]:
-            raise OSError(f"rank 0 cannot see {missing[0]}; all nodes must share run_dir")
+            raise TrainError(f"rank 0 cannot see {missing[0]}; all nodes must share run_dir")
         manifest = Manifest(progress, self._config, self._data, checksums, self._strategy.groups)
         if isinstance(model := self._strategy.model, HuggingFaceLM):
             manifest.model_files = model.config_files
             if os.path.isdir(tokenizer := self._cfg.model.tokenizer):
                 manifest.tokenizer = os.path.abspath(tokenizer)
         manifest.write(folder)
-        _sync_folder(folder)
+        sync(folder)
         folder.rename(folder.with_suffix(""))
-        _sync_folder(self._root)
+        sync(self._root)
         before_decay = folder_name(end_of_hold(self._cfg) or 0)  # what a branch goes on from
         for old in complete_checkpoints(self._root)[self._cfg.checkpoint.keep :]:
             if old.name != before_decay:
                 old.rename(old.with_suffix(".partial"))  # a kill must not leave half of it counted
+
+
+def _groups_when_absent(cfg: OptimizerConfig, model: nn.Module, reader: Reader) -> list[Group]:
+    """For a checkpoint of version 0.1. Its state shows which tensors had the matrix rule."""
+    overrides: dict[str, Group] = {}
+    if isinstance(cfg, MarsConfig) and not is_elementwise(cfg.mars_type):
+        keys = {key.removesuffix("_codes") for key in reader.metadata.state_dict_metadata}
+        usual = choices(model, cfg.mars_type, None) if cfg.auto_groups else ()
+        for choice in usual:
+            if (f"optimizer.{choice.name}.exp_avg_sq" in keys) == choice.hidden:
+                rule = "adamw" if choice.hidden else cfg.mars_type
+                overrides[glob.escape(choice.name)] = {
+                    "mars_type": rule,
+                    "weight_decay": cfg.weight_decay,
+                }
+    return choose_groups(cfg, model, _tables_when_absent, overrides)
 
 
 def _tables_when_absent(model: nn.Module, with_head: bool) -> set[Tensor]:
@@ -211,11 +244,3 @@ def _tables_when_absent(model: nn.Module, with_head: bool) -> set[Tensor]:
     last = [m for m in model.modules() if with_head and isinstance(m, nn.Linear)][-1:]
     heads = [m for m in last if m.out_features in {table.num_embeddings for table in tables}]
     return {m.weight for m in tables} | {m.weight for m in heads}
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -41,5 +41,9 @@ def _micro_batches(
     for piece in np.array_split(np.array_split(starts, world.size)[world.rank], passes):
         # A pass with nothing left to do runs one window that counts for nothing.
         windows = [stream.read(start, cfg.model.seq_len + 1) for start in piece.tolist() or [0]]
+        for window in windows:
+            # Inside a long document, as in a prompt, the model must find this token to attend to.
+            if stream.bos is not None and stream.bos not in window[:-1]:
+                window[0] = stream.bos
         tokens = torch.from_numpy(np.stack(windows)).to(world.device)
         yield MicroBatch(tokens, len(piece) / len(starts))

@@ -7,7 +7,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +19,12 @@ _OWN_NAME = re.compile(r"[0-9a-f]{24}\.(tokens|json|lock|[0-9a-f]{32}\.partial)"
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dist_mars")
-    return Path(cache_dir or home).expanduser()
+    if cache_dir:
+        return Path(cache_dir).expanduser()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dist_mars").expanduser()
+    with suppress(OSError):  # it may hold copies that version 0.1 left open to everyone
+        folder.chmod(folder.stat().st_mode & 0o700)
+    return folder
 
 
 def is_cache_file(path: Path, folder: Path) -> bool:
@@ -39,7 +43,7 @@ def once(entry: Path, work: Callable[[], Any]) -> Any:
     if (note := _stored_note(entry)) is not None:
         return note
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.parent.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise TrainError(f"cannot make {entry.parent}: {error}; set data.cache_dir") from None
     try:
@@ -50,7 +54,8 @@ def once(entry: Path, work: Callable[[], Any]) -> Any:
                     for leftover in entry.parent.glob(f"{entry.stem}.*.partial"):
                         leftover.unlink(missing_ok=True)
                 note = work()
-                entry.with_suffix(".json").write_text(json.dumps(note))
+                with writing(entry.with_suffix(".json")) as file:
+                    file.write(json.dumps(note).encode())
             return note
     except OSError as error:
         denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -63,8 +68,10 @@ def once(entry: Path, work: Callable[[], Any]) -> Any:
 
 
 def writing(entry: Path) -> AbstractContextManager[BinaryIO]:
-    """Where there are no locks several ranks write at once, each under a name of its own."""
-    return replacing(entry, entry.with_suffix(f".{uuid.uuid4().hex}.partial"))
+    """For its owner alone, as tokens give away the text.
+
+    Where there are no locks several ranks write at once, each under a name of its own."""
+    return replacing(entry, entry.with_suffix(f".{uuid.uuid4().hex}.partial"), 0o600)
 
 
 def _stored_note(entry: Path) -> Any:

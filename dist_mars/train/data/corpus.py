@@ -33,10 +33,10 @@ class Corpus:
 
 
 def load_corpus(
-    data: DataConfig, model: ModelConfig, vocab_size: int, progress: bool = True
+    data: DataConfig, model: ModelConfig, vocab_size: int, progress: bool = True, judge: bool = True
 ) -> Corpus:
-    """With `progress`, the one rank that tokenizes shows a bar."""
-    train, val = _find_sources(data)
+    """With `progress`, the one rank that tokenizes shows a bar. `judge` looks at the names."""
+    train, val = _find_sources(data, judge)
 
     def load(sources: list[Source], name: str | None, needed: int) -> TokenStream:
         if sources[0].format is Format.TOKENS:
@@ -58,7 +58,7 @@ def load_corpus(
     return Corpus(*stream.split(len(stream) - held))
 
 
-def _find_sources(data: DataConfig) -> tuple[list[Source], list[Source]]:
+def _find_sources(data: DataConfig, judge: bool) -> tuple[list[Source], list[Source]]:
     """The files to train on, and those to validate on, if any."""
     cache = cache_folder(data.cache_dir)
 
@@ -76,8 +76,8 @@ def _find_sources(data: DataConfig) -> tuple[list[Source], list[Source]]:
         if not train_files:
             raise TrainError(f"data.val_path={data.val_path} leaves no file to train on")
     train = identify(train_files, data.text_field)
-    if data.path is not None:
-        check_no_held_out_split(train, data.text_field)
+    if judge and data.path is not None:
+        check_no_held_out_split(train)
     return train, identify(val_files, data.text_field)
 
 
@@ -99,13 +99,16 @@ def _open_text(
     # A tokenizer in a folder can change under the same name.
     own = sorted(Path(tokenizer).glob("*.*")) if os.path.isdir(tokenizer) else []
     paths = [source.path for source in sources] + own
-    settings = tokenizer, data.encoding, data.text_field
+    settings = tokenizer, data.encoding, data.text_field, *["bos"] * data.bos
     entry = cache_entry(cache_folder(data.cache_dir), paths, *settings)
-    note = once(entry, lambda: _tokenize(sources, data, Tokenizer(tokenizer), entry, progress))
+    note = once(
+        entry, lambda: _tokenize(sources, data, Tokenizer(tokenizer, data.bos), entry, progress)
+    )
     for warning in note["warnings"]:
         warn_once(warning)
     _check_token(note["largest_in"], note["largest"], vocab_size)
-    return TokenStream([TokenFile(entry, np.dtype(note["dtype"]), 0, note["count"])])
+    file = TokenFile(entry, np.dtype(note["dtype"]), 0, note["count"])
+    return TokenStream([file], bos=note.get("bos"))
 
 
 def _tokenize(
@@ -132,6 +135,7 @@ def _tokenize(
         )
     return {
         "dtype": tokenizer.dtype.str,
+        "bos": next(iter(tokenizer.start), None),
         "count": count,
         "bytes": entry.stat().st_size,
         "largest": largest,

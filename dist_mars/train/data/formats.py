@@ -30,6 +30,9 @@ SUFFIXES = {
 }
 UNREADABLE = {".7z", ".arrow", ".bz2", ".lz4", ".rar", ".tar", ".tgz", ".xz", ".zip"}
 UNFINISHED = {".aria2", ".crdownload", ".download", ".gstmp", ".incomplete", ".part", ".partial"}
+TRAIN = {"train", "training"}
+# In a tree of code, train.py and test.py are no splits.
+CODE = {".c", ".cpp", ".go", ".h", ".ipynb", ".java", ".js", ".py", ".rs", ".sh", ".ts", ".yaml"}
 POINTER_BYTES = 1024  # a pointer is shorter
 POINTERS = {
     b"version https://git-lfs.github.com/spec/": "git lfs pull",
@@ -46,7 +49,7 @@ SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog|urls|manifest|checksums?|(md5|sha\d*)(sums?)?)"
     r"(\.(md|txt|rst|cff|json))?"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|state|metadata|index|stats)\.json"
-    r"|.*\.(md5|sha\d+|crc|lock|metadata|dvc|torrent)(\.txt)?|.*:zone\.identifier"
+    r"|.*\.(md5|sha\d+|crc|idx|lock|metadata|dvc|torrent)(\.txt)?|.*:zone\.identifier"
     r"|_success|_(common_)?metadata|_(started|committed)_\d+|wget-log(\.\d+)?|nohup\.out"
     r"|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
@@ -79,25 +82,29 @@ def identify(paths: list[Path], text_field: str | None) -> list[Source]:
     return sources
 
 
-def check_no_held_out_split(sources: list[Source], text_field: str | None) -> None:
+def check_no_held_out_split(sources: list[Source]) -> None:
     """Corpora ship `val.bin` or `test/` beside the training files, where a glob takes them in."""
     root = os.path.commonpath([source.path for source in sources])
-    names = {source: str(source.path)[len(root) :].lower() for source in sources}
+    data = [source for source in sources if _inner_suffix(source.path) not in CODE]
+    names = {source: str(source.path)[len(root) :].lower() for source in data}
     words = {source: set(re.findall(r"[^\W\d_]+", name)) for source, name in names.items()}
     splits = {"val", "valid", "validation"}
-    if any("train" in found for found in words.values()):
-        splits |= {"test", "dev", "eval"}
-    held = [source for source, found in words.items() if found & splits and "train" not in found]
-    if not 0 < len(held) < len(sources):
-        return
-    message = (
-        f"{_some([source.path for source in held])}: named as held-out data, but data.path takes "
-        "it in for training; give it as data.val_path, or narrow data.path with a glob"
-    )
-    # The name of a text is weak evidence, and a run that began on such files must be able to go on.
-    if text_field is not None and held[0].format is not Format.TEXT:
-        raise TrainError(message)
-    warn_once(message)
+    if beside_train := any(found & TRAIN for found in words.values()):
+        splits |= {"test", "testing", "dev", "eval"}
+    held = [
+        source.path
+        for source, found in words.items()
+        if found & splits and not found & TRAIN
+        # One word in the title of a text says little.
+        if beside_train
+        or source.format is not Format.TEXT
+        or splits & {*re.split(r"[/.]", names[source])}
+    ]
+    if 0 < len(held) < len(sources):
+        raise TrainError(
+            f"{_some(held)}: named as held-out data, but data.path takes it in for training; give "
+            "it as data.val_path, narrow data.path with a glob, or rename it"
+        )
 
 
 def _format(path: Path, text_field: str | None) -> Format:
@@ -131,7 +138,10 @@ def _check_is_readable(path: Path, alone: bool) -> None:
         if head.startswith(start) and path.suffix.lower() not in endings:
             raise TrainError(f"{path}: is a {endings[0]} file inside; give it that ending")
     if head.startswith(b"PK\3\4"):
-        raise TrainError(f"{path}: is a zip archive inside, as torch.save and np.savez write")
+        raise TrainError(
+            f"{path}: is a zip archive inside, as torch.save and np.savez write; unpack it, or "
+            "save its tokens with np.save"
+        )
 
 
 def _check_no_unpacked_twin(paths: list[Path]) -> None:
@@ -148,7 +158,7 @@ def _check_one_kind(sources: list[Source]) -> None:
         other = next(source for source in sources if source.format is not Format.TOKENS)
         raise TrainError(
             f"{first[Format.TOKENS]} holds tokens and {other.path} {other.format.value}; "
-            "name one kind, with a glob such as '*train*.bin'"
+            f"name one kind, with a glob such as '*{first[Format.TOKENS].suffix}'"
         )
     if rows := first.get(Format.JSON_LINES) or first.get(Format.PARQUET):
         for source in sources:

@@ -1,6 +1,7 @@
 """The documents of JSON lines and Parquet files, a row at a time."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from io import BufferedReader
 
@@ -10,6 +11,8 @@ from dist_mars.train.errors import TrainError
 
 # Without a limit, a corpus saved as one JSON array would be read whole before it is refused.
 MAX_LINE_CHARS = 1 << 27
+# Parsed, a value of three characters can take 70 bytes.
+MAX_LINE_VALUES = 1 << 22
 PARQUET_BATCH_ROWS = 128
 RAW = "each line must be one JSON object; data.text_field=null reads the file as plain text"
 
@@ -59,7 +62,18 @@ def starts_with_a_row(text: str, field: str) -> bool:
     return True
 
 
+def _has_too_many_values(line: str) -> bool:
+    if len(line) <= MAX_LINE_VALUES:
+        return False
+    line = line.replace("\\\\", "").replace('\\"', "")
+    if line.count('"') > 2 * MAX_LINE_VALUES:
+        return True
+    return sum(map(re.sub('"[^"]*"', "", line).count, ",[{")) > MAX_LINE_VALUES
+
+
 def _document(line: str, field: str) -> str:
+    if _has_too_many_values(line):
+        raise TrainError(f"holds over {MAX_LINE_VALUES:,} values; {RAW}")
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:

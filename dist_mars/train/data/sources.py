@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sysconfig
 import unicodedata
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from dist_mars.train.errors import TrainError
 
 # Tests hold files in broken encodings on purpose, and the rest is generated or not the library's.
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
-RUN_FILES = {"config.yaml", "metrics.jsonl", "loss.png", "checkpoints", "tensorboard"}
+RUN_FILES = re.compile(
+    r"(config\.yaml|metrics\.jsonl|loss\.png|checkpoints|tensorboard|earlier-\d{8}-.*)(\.partial)?"
+)
 # macOS puts a hidden `.name.icloud` in the place of `name`, so a shard would go missing unseen.
 ICLOUD = ".icloud"
 
@@ -71,6 +74,6 @@ def _visible_files(root: Path) -> list[Path]:
 def _written_by_a_run(path: Path) -> bool:
     """A run folder among the data must not change the data. It is known by its lock file."""
     return any(
-        part.name.removesuffix(".partial") in RUN_FILES and part.with_name(".lock").exists()
+        RUN_FILES.fullmatch(part.name) and part.with_name(".lock").exists()
         for part in (path, *path.parents)
     )

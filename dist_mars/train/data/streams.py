@@ -27,14 +27,13 @@ def arrow_reading(path: str, form: str) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise TrainError(
-            f"{path}: {form} needs the data extra: pip install 'dist-mars[data]' "
-            "(in a clone, pip install '.[data]')"
-        ) from None
+        raise TrainError(f"{path}: {form} needs: pip install pyarrow") from None
     try:
         yield pyarrow
     except (OSError, pyarrow.ArrowException) as error:
         if getattr(error, "errno", None):  # the file system's fault, which may pass
             raise
         cause = str(error).strip().partition("\n")[0]
+        if "too much memory" in cause:
+            cause = "its window is over 128 MiB; unpack it with zstd -d --long=31 --rm"
         raise TrainError(f"{path}: cannot be read as {form}: {cause}") from None

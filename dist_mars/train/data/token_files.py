@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,8 +48,14 @@ class TokenFile:
 class TokenStream:
     """Files read as one sequence, so that how the tokens were cut into files does not matter."""
 
-    def __init__(self, files: list[TokenFile], start: int = 0, stop: int | None = None) -> None:
-        self._files = files
+    def __init__(
+        self,
+        files: list[TokenFile],
+        start: int = 0,
+        stop: int | None = None,
+        bos: int | None = None,
+    ) -> None:
+        self._files, self.bos = files, bos
         self._edges = [0, *itertools.accumulate(file.count for file in files)]
         self._start = start
         self._stop = self._edges[-1] if stop is None else stop
@@ -58,7 +65,8 @@ class TokenStream:
 
     def split(self, at: int) -> tuple["TokenStream", "TokenStream"]:
         at += self._start
-        return TokenStream(self._files, self._start, at), TokenStream(self._files, at, self._stop)
+        before, after = (self._start, at, self.bos), (at, self._stop, self.bos)
+        return TokenStream(self._files, *before), TokenStream(self._files, *after)
 
     def read(self, start: int, count: int) -> np.ndarray:
         position, stop = self._start + start, self._start + start + count
@@ -82,6 +90,8 @@ def open_token_file(path: Path, bare_dtype: str | None = None) -> TokenFile:
         file = _open_npy(path)
     elif int.from_bytes(head[:4], "little") in LLMC_FORMS:
         file = _open_llmc(path, head)
+    elif re.fullmatch(r"chunk-\d+-\d+\.bin", path.name) and path.with_name("index.json").exists():
+        raise TrainError(f"{path}: LitData's chunks are not bare tokens; save the tokens as .npy")
     else:
         file = _open_bare(path, head, size, np.dtype(bare_dtype or "uint16").newbyteorder("<"))
     expected = file.offset + file.count * file.dtype.itemsize
@@ -99,7 +109,10 @@ def _open_npy(path: Path) -> TokenFile:
     try:
         array = np.load(path, mmap_mode="r")
     except Exception:  # the header is Python source, so its parser can raise anything
-        raise TrainError(f"{path}: truncated, or its .npy header or type is unknown") from None
+        raise TrainError(
+            f"{path}: truncated, or its .npy header or type is unknown. If it has no header, as "
+            "Dolma's and OLMo's have not, name it .bin and set data.token_dtype"
+        ) from None
     if array.dtype.kind not in "iu":
         raise TrainError(f"{path}: holds {array.dtype}, but tokens must be integers")
     if not array.flags.c_contiguous:

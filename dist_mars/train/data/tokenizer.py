@@ -29,16 +29,22 @@ BAR_DELAY_SECONDS = 0.5
 class Piece(NamedTuple):
     path: Path
     text: str
+    starts: bool  # a document, so the tokenizer's own start goes before it
     ends: bool  # the end-of-text token follows
 
 
 class Tokenizer:
     """UTF-8 bytes, or a Hugging Face tokenizer, which spreads each batch over the cores."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, bos: bool = False) -> None:
         self._name = name
         self._pretrained = None if name == "bytes" else load_tokenizer(name)
         self._end = 0 if self._pretrained is None else self._pretrained.eos_token_id
+        self.start: list[int] = []
+        if bos and self._pretrained is not None:
+            first = self._pretrained("a", add_special_tokens=False)["input_ids"][0]
+            prompt = self._pretrained("a")["input_ids"]
+            self.start = prompt[: prompt.index(first)]
         size = 256 if self._pretrained is None else len(self._pretrained)
         self.dtype = np.min_scalar_type(size - 1).newbyteorder("<")
         self.rows_read_as_text: list[Path] = []
@@ -74,9 +80,9 @@ class Tokenizer:
             for index, text in enumerate(read_text(file, data.encoding)):
                 if index == 0 and field is not None and starts_with_a_row(text, field):
                     self.rows_read_as_text.append(path)
-                yield Piece(path, text, False)
+                yield Piece(path, text, index == 0, False)
             if text and self._pretrained is not None and self._end is not None:
-                yield Piece(path, "", True)
+                yield Piece(path, "", False, True)
             return
         if self._end is None:
             raise TrainError(f"model.tokenizer={self._name} has no end-of-text token to end rows")
@@ -86,11 +92,12 @@ class Tokenizer:
             rows = read_json_lines(file, field, data.encoding)
         for row in rows:
             if len(row) <= MAX_WHOLE_ROW_CHARS:
-                yield Piece(path, row, True)
+                yield Piece(path, row, True, True)
             else:
                 chunks = (row[at : at + CHUNK_CHARS] for at in range(0, len(row), CHUNK_CHARS))
-                yield from (Piece(path, text, False) for text in cut_between_words(chunks))
-                yield Piece(path, "", True)
+                for index, text in enumerate(cut_between_words(chunks)):
+                    yield Piece(path, text, index == 0, False)
+                yield Piece(path, "", False, True)
 
     def _encode(self, batch: list[Piece]) -> Iterator[tuple[Path, np.ndarray]]:
         texts = [piece.text for piece in batch]
@@ -103,6 +110,8 @@ class Tokenizer:
         for path, pairs in itertools.groupby(zip(batch, encoded), lambda pair: pair[0].path):
             tokens: bytearray | list[int] = bytearray() if self._pretrained is None else []
             for piece, ids in pairs:
+                if piece.starts and list(ids[: len(self.start)]) != self.start:
+                    tokens.extend(self.start)
                 tokens.extend(ids)
                 if piece.ends:
                     tokens.append(self._end)

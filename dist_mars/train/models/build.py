@@ -27,10 +27,11 @@ class Blueprint:
     initialize: Callable[[torch.device], None]
 
 
-def build_model(cfg: Config) -> Blueprint:
+def build_model(cfg: Config, judge: bool = True) -> Blueprint:
+    """`judge` refuses pretrained files that do not fit. A checkpoint makes that moot."""
     torch.manual_seed(cfg.seed)
     if isinstance(cfg.model, HFConfig):
-        lm = HuggingFaceLM(cfg.model, sharded=cfg.strategy.name == "fsdp2")
+        lm = HuggingFaceLM(cfg.model, sharded=cfg.strategy.name == "fsdp2", judge=judge)
         built = Blueprint(lm, lm.vocab_size, partial(lm.initialize, cfg.seed))
     elif isinstance(cfg.model, CustomConfig):
         built = Blueprint(build_custom(cfg.model), cfg.model.vocab_size, lambda device: None)

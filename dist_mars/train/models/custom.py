@@ -8,6 +8,7 @@ from hydra.utils import instantiate
 from torch import nn
 
 from dist_mars.train.errors import TrainError
+from dist_mars.train.settings.config import escaped
 from dist_mars.train.settings.schema import CustomConfig
 
 
@@ -19,7 +20,8 @@ def build_custom(cfg: CustomConfig) -> nn.Module:
         target = instantiate({"_target_": cfg._target_, "_partial_": True})
         takes = inspect.signature(target).parameters
         sizes = {key: getattr(cfg, key) for key in ("vocab_size", "seq_len") if key in takes}
-        model = instantiate({"_target_": cfg._target_, **sizes, **cfg.arguments}, _convert_="all")
+        call = {"_target_": cfg._target_, **sizes, **escaped(cfg.arguments)}
+        model = instantiate(call, _convert_="all")
     except Exception as error:  # the user's code may raise anything, and Hydra wraps it
         cause: BaseException = error
         while cause.__cause__ is not None:

@@ -2,7 +2,8 @@
 
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,12 @@ NO_CODE = {"trust_remote_code": False}
 class HuggingFaceLM(nn.Module):
     """Gives a Hugging Face model the interface of `GPT`. Call `initialize` before using it."""
 
-    def __init__(self, cfg: HFConfig, sharded: bool = False) -> None:
+    def __init__(self, cfg: HFConfig, sharded: bool = False, judge: bool = True) -> None:
         super().__init__()
         self._cfg = cfg
-        mapped = _mapped_model(cfg) if cfg.pretrained and sharded else None
+        mapped = _mapped_model(cfg, judge) if cfg.pretrained and sharded else None
         self._loaded = cfg.pretrained and mapped is None
-        self.lm = _from_pretrained(cfg, torch.float32) if self._loaded else empty_lm(cfg)
+        self.lm = _from_pretrained(cfg, torch.float32, judge) if self._loaded else empty_lm(cfg)
         self._stored: dict[str, Tensor] = {}
         if mapped is not None:
             self._stored = mapped.state_dict()
@@ -89,17 +90,49 @@ def empty_lm(cfg: HFConfig) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **NO_CODE)
 
 
-def _from_pretrained(cfg: HFConfig, dtype: torch.dtype | str) -> Any:
+def _from_pretrained(cfg: HFConfig, dtype: torch.dtype | str, judge: bool) -> Any:
+    lm, misfits = _load(cfg, dtype)
+    if judge and misfits and cfg.config:  # those that only the user's values bring were asked for
+        with suppress(TrainError):
+            misfits &= _load(replace(cfg, config={}), "auto")[1]
+    if judge and misfits:
+        raise TrainError(
+            f"the weights of {_source(cfg)} do not fit its config: {min(misfits)}, and "
+            f"{len(misfits) - 1} more. Mend the names or model.config; to go on all the same, save "
+            "the model anew with from_pretrained and save_pretrained"
+        )
+    head, table = lm.get_output_embeddings(), lm.get_input_embeddings()
+    if judge and cfg.config.get("tie_word_embeddings") and head.weight is not table.weight:
+        raise TrainError(f"{_source(cfg)} has a head of its own, so model.config cannot tie it")
+    return lm
+
+
+def _load(cfg: HFConfig, dtype: torch.dtype | str) -> tuple[Any, set[str]]:
     with _loading(_source(cfg)) as transformers:
-        loader, config = transformers.AutoModelForCausalLM, _config(transformers, cfg)
-        return loader.from_pretrained(cfg.name, config=config, dtype=dtype, **NO_CODE)
+        config, level = _config(transformers, cfg), transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # its report takes a page on each rank
+        try:
+            lm, found = transformers.AutoModelForCausalLM.from_pretrained(
+                cfg.name,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **NO_CODE,
+            )
+        finally:
+            transformers.logging.set_verbosity(level)
+        for name, stored, own in sorted(found["mismatched_keys"]):
+            raise ValueError(f"{name} is {tuple(stored)} in its files, not {tuple(own)}")
+    missing = {f"{name} is missing" for name in found["missing_keys"]}
+    return lm, missing | {f"{name} would be dropped" for name in found["unexpected_keys"]}
 
 
-def _mapped_model(cfg: HFConfig) -> Any:
+def _mapped_model(cfg: HFConfig, judge: bool) -> Any:
     """The model in the dtype of its files, which are then mapped and take no rank's own memory.
 
     None if that would round a weight, or if the files hold apart what the config ties."""
-    lm = _from_pretrained(cfg, "auto")
+    lm = _from_pretrained(cfg, "auto", judge)
     from safetensors import safe_open
 
     with _loading(_source(cfg)) as transformers:

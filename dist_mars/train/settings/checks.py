@@ -54,7 +54,7 @@ FOLDERS = "run_dir init_from branch_from data.cache_dir"
 def choose_strategy(cfg: Config) -> str:
     if cfg.strategy.name != "auto":
         return cfg.strategy.name
-    if _fsdp2_keys(cfg):
+    if fsdp2_keys(cfg):
         return "fsdp2"
     if not isinstance(cfg.optimizer, MarsConfig):
         return "ddp"
@@ -115,7 +115,7 @@ def _check_values(cfg: Config) -> None:
         require(key, choices.__contains__, f"one of {', '.join(choices)}")
 
 
-def _fsdp2_keys(cfg: Config) -> list[str]:
+def fsdp2_keys(cfg: Config) -> list[str]:
     """Those that are in use."""
     used = {
         "strategy.replicas": cfg.strategy.replicas != 1,
@@ -131,7 +131,7 @@ def _check_strategy(cfg: Config) -> None:
     def refuse(what: str, why: str, instead: str) -> TrainError:
         return TrainError(f"strategy={name} cannot do {what}: {why}. Use strategy={instead}")
 
-    if name != "fsdp2" and (keys := _fsdp2_keys(cfg)):
+    if name != "fsdp2" and (keys := fsdp2_keys(cfg)):
         raise refuse(keys[0], "it is an option of FSDP2", "fsdp2")
     if not isinstance(optimizer, MarsConfig):
         if name in SHARDED:

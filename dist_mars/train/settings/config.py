@@ -4,44 +4,69 @@ import difflib
 import os
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import asdict, fields
-from functools import reduce
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from dist_mars.train.errors import TrainError
-from dist_mars.train.settings.checks import check_config, choose_strategy
+from dist_mars.train.settings.checks import check_config, choose_strategy, fsdp2_keys
 from dist_mars.train.settings.schema import KINDS, Config, CustomConfig
+from dist_mars.train.settings.stored import (
+    NOT_INHERITED,
+    TELLING_KEYS,
+    completed,
+    dotted,
+    inherited,
+    is_within,
+    unflatten,
+)
+from dist_mars.train.settings.yaml_files import MARK, MarkedFiles, UsersFiles
 
 CONFIG_DIR = Path(str(files("dist_mars.configs"))).resolve()
 GROUPS = ("model", "data", "optimizer", "strategy", "recipe")
-# Hydra's grammar trips over the spaces, accents, commas and brackets that file names hold.
-PATH_KEYS = (
+# Taken as they are: Hydra's grammar has a meaning for the commas and brackets that names hold.
+TEXT_KEYS = (
     "run_dir",
     "init_from",
     "branch_from",
     "data.path",
     "data.val_path",
     "data.cache_dir",
+    "data.text_field",
     "model.name",
     "model.tokenizer",
 )
 CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
 
 
-def load_config(overrides: list[str]) -> Config:
+def load_config(
+    overrides: list[str], stored_in: Callable[[str], dict[str, Any] | None] = lambda folder: None
+) -> Config:
+    """`stored_in` gives the config of the run in a folder, for one that resumes or branches."""
     folders, overrides = _take_config_dirs(overrides)
     quoted = [_prepare(override, folders) for override in overrides]
     try:
         composed = _compose(quoted, folders)
+        typed = None
+        for key in ("run_dir", "branch_from"):
+            if composed[key] is not None and (stored := stored_in(str(composed[key]))):
+                typed = _typed_keys(quoted, folders, composed, stored)
+                if key == "branch_from" and "data.path" in typed:
+                    typed.add("data")  # how the old files were read says nothing of the new
+                kept = unflatten(escaped(inherited(stored, typed)))
+                today: Any = OmegaConf.to_container(composed)
+                composed = cast(DictConfig, OmegaConf.merge(kept, _only(typed, today)))
+                break
         if "_target_" in list(composed.model):
             composed = _with_arguments_apart(composed)
         schema = OmegaConf.structured(Config)
@@ -58,8 +83,10 @@ def load_config(overrides: list[str]) -> Config:
         raise TrainError(f"{error.full_key or 'config'}: {_first_line(error)}") from None
     except HydraException as error:
         raise TrainError(_explain(error, quoted, folders)) from None
-    except (yaml.YAMLError, OSError, ValueError) as error:  # in a file of the user's
+    except (OSError, ValueError, RecursionError) as error:
         raise TrainError(f"cannot read the config: {' '.join(str(error).split())}") from None
+    if typed and not is_within("strategy.name", typed) and fsdp2_keys(cfg):
+        cfg.strategy.name = "auto"
     cfg.strategy.name = choose_strategy(cfg)
     check_config(cfg)
     return cfg
@@ -67,29 +94,30 @@ def load_config(overrides: list[str]) -> Config:
 
 def flatten(cfg: Config) -> dict[str, Any]:
     """The config under dotted keys, as they are typed on the command line."""
-    return _dotted(_tree(cfg))
+    return dotted(_tree(cfg))
 
 
 def to_yaml(cfg: Config) -> str:
-    return OmegaConf.to_yaml(_tree(cfg))
-
-
-def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *parents, last = key.split(".")
-        reduce(lambda node, name: node.setdefault(name, {}), parents, tree)[last] = value
-    return tree
+    return yaml.safe_dump(_tree(cfg), allow_unicode=True, sort_keys=False)
 
 
 def as_typed(key: str, path: Path) -> str:
-    """An override that neither a shell nor OmegaConf takes for anything but this path."""
-    return shlex.quote(f"{key}={_uninterpolated(str(path))}")
+    """An override that a shell leaves as it is."""
+    return shlex.quote(f"{key}={path}")
 
 
-def literal(path: Path | str) -> str:
-    """A value that neither Hydra nor OmegaConf takes for anything but this path."""
-    return _quoted(_uninterpolated(str(path)))
+def literal(text: Path | str) -> str:
+    """A value that Hydra takes for nothing but this text."""
+    return QuotedString(str(text), Quote.single).with_quotes()
+
+
+def escaped(tree: Any) -> Any:
+    """So that OmegaConf takes no text in it for an interpolation."""
+    if isinstance(tree, dict):
+        return {key: escaped(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [escaped(value) for value in tree]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", tree) if isinstance(tree, str) else tree
 
 
 def help_text(overrides: list[str]) -> str:
@@ -114,14 +142,42 @@ def _with_arguments_apart(composed: DictConfig) -> DictConfig:
     model = tree["model"]
     arguments = {key: model.pop(key) for key in list(model) if key not in ours}
     model.update(kind="custom", arguments=arguments)
-    return OmegaConf.create(_escaped(tree))
+    return OmegaConf.create(escaped(tree))
 
 
-def _escaped(tree: Any) -> Any:
-    """So that values which are resolved already are not resolved again."""
-    if isinstance(tree, dict):
-        return {key: _escaped(value) for key, value in tree.items()}
-    return _uninterpolated(tree) if isinstance(tree, str) else tree
+def _typed_keys(
+    overrides: list[str], folders: list[Path], composed: DictConfig, stored: dict[str, Any]
+) -> set[str]:
+    """Those of the command and the user's files, and each group that gets another choice."""
+    named = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    marked = _values(_compose(_choices_in(overrides), folders, MarkedFiles)) if folders else {}
+    typed = named - set(GROUPS) | {key for key, value in marked.items() if value == MARK}
+    today, plain, stored = _values(composed), _values(_compose([], [])), completed(stored)
+    if "model._target_" in today:
+        today["model.kind"] = "custom"
+    for group, keys in TELLING_KEYS.items():
+        choice, default, own = ([x.get(key) for key in keys] for x in (today, plain, stored))
+        if choice != own and (group in named or choice != default):
+            typed.add(group)
+    return typed | NOT_INHERITED
+
+
+def _only(typed: set[str], tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    kept = {}
+    for name, value in tree.items():
+        if is_within(key := f"{prefix}{name}", typed):
+            kept[name] = value
+        elif isinstance(value, dict) and ((part := _only(typed, value, f"{key}.")) or not value):
+            kept[name] = part
+    return kept
+
+
+def _values(composed: DictConfig) -> dict[str, Any]:
+    return dotted(cast(dict, OmegaConf.to_container(composed)))
+
+
+def _choices_in(overrides: list[str]) -> list[str]:
+    return [word for word in overrides if word.partition("=")[0].lstrip("+~") in GROUPS]
 
 
 def _tree(cfg: Config) -> dict[str, Any]:
@@ -145,9 +201,9 @@ def _take_config_dirs(words: list[str]) -> tuple[list[Path], list[str]]:
     return folders, overrides
 
 
-def _compose(overrides: list[str], folders: list[Path]) -> DictConfig:
+def _compose(overrides: list[str], folders: list[Path], source: Any = UsersFiles) -> DictConfig:
     if folders:
-        urls = ",".join(literal(f"file://{folder}") for folder in folders)
+        urls = ",".join(literal(escaped(f"{source.scheme()}://{folder}")) for folder in folders)
         overrides = [*overrides, f"hydra.searchpath=[{urls}]"]
     with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         return compose("train", overrides)
@@ -169,19 +225,24 @@ def _prepare(override: str, folders: list[Path]) -> str:
             raise TrainError(f"{override}: choose {key} from {', '.join(choices)}")
         if choices.count(value) > 1:  # Hydra would take the first without a word
             raise TrainError(f"{override} names two files; rename the one in --config-dir")
-    if key in PATH_KEYS and value != "null" and not re.fullmatch(r"""(['"]).*\1""", value):
-        if not value:
-            raise TrainError(f"{key} is empty")
-        return f"{key}={_quoted(value)}"
-    return override
+    if key.lstrip("+") in TEXT_KEYS and not value:
+        raise TrainError(f"{key} is empty")
+    value = escaped(value)
+    return f"{key}={literal(value) if _is_bare_text(key, value) else value}"
 
 
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def _uninterpolated(text: str) -> str:
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def _is_bare_text(key: str, value: str) -> bool:
+    if value == "null" or re.fullmatch(r"""(['"]).*\1""", value):
+        return False
+    if key.lstrip("+") in TEXT_KEYS:
+        return True
+    if value.startswith(("[", "{")):
+        return False
+    try:
+        OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:  # its grammar knows only ASCII
+        return True
+    return "${" in value
 
 
 def _explain(error: HydraException, overrides: list[str], folders: list[Path]) -> str:
@@ -190,8 +251,7 @@ def _explain(error: HydraException, overrides: list[str], folders: list[Path]) -
     if not unknown:
         culprit = getattr(error, "override", None)
         return f"cannot read {culprit or 'the overrides'}: {_first_line(error)}"
-    chosen = [override for override in overrides if override.partition("=")[0] in GROUPS]
-    keys = _dotted(cast(dict, OmegaConf.to_container(_compose(chosen, folders))))
+    keys = _values(_compose(_choices_in(overrides), folders))
     if unknown[1] == "model._target_":
         return "model._target_ needs model=custom"
     if "model._target_" in keys and unknown[1].startswith("model."):
@@ -199,16 +259,6 @@ def _explain(error: HydraException, overrides: list[str], folders: list[Path]) -
     close = difflib.get_close_matches(unknown[1], [*keys, *GROUPS], n=1, cutoff=0.8)
     advice = f"did you mean {close[0]}?" if close else "--help lists the keys"
     return f"unknown key {unknown[1]}; {advice}"
-
-
-def _dotted(tree: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            flat.update({f"{key}.{inner}": leaf for inner, leaf in _dotted(value).items()})
-        else:
-            flat[key] = value
-    return flat
 
 
 def _first_line(error: Exception) -> str:

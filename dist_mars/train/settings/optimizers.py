@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dist_mars import Mars, param_groups
+from dist_mars import Mars, param_groups, recipe
+from dist_mars.groups import Overrides
 from dist_mars.train.errors import TrainError
 from dist_mars.train.settings.schema import MarsConfig, MuonConfig, OptimizerConfig
 
@@ -16,6 +17,7 @@ Group = dict[str, Any]
 TRAINERS_KEYS = (
     "kind",
     "auto_groups",
+    "for_model",
     "split_fused",
     "decay_embeddings",
     "embedding_mars_type",
@@ -43,12 +45,15 @@ def choose_groups(
     cfg: OptimizerConfig,
     model: nn.Module,
     tables: Callable[[nn.Module, bool], set[Tensor]] = _tables,
+    overrides: Overrides | None = None,
 ) -> list[Group]:
     """With names for parameters, as a checkpoint stores them."""
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
     groups: list[Group]
     if isinstance(cfg, MarsConfig):
-        groups = _auto_groups(cfg, model) if cfg.auto_groups else [{"params": list(names)}]
+        groups = [{"params": list(names)}]
+        if cfg.auto_groups:
+            groups = _auto_groups(cfg, model, overrides)
         for key in ("mars_type", "gamma"):
             if (value := getattr(cfg, f"embedding_{key}")) is not None:
                 groups = _set_apart(groups, tables(model, True), **{key: value})
@@ -72,6 +77,8 @@ def plan_optimizers(
     if isinstance(cfg, MarsConfig):
         options = {key: value for key, value in asdict(cfg).items() if key not in TRAINERS_KEYS}
         options["state_dtype"] = low_precision(cfg.state_dtype)
+        if cfg.for_model:
+            groups = [g | {"keep_last_grad": recipe.needs_last_grad(options | g)} for g in groups]
         return [OptimizerPlan(Mars, groups, options)]
 
     shared = {"lr": cfg.lr, "weight_decay": cfg.weight_decay}
@@ -101,17 +108,21 @@ def low_precision(name: str | None) -> torch.dtype | None:
     return None if name in (None, "float32") else getattr(torch, name)
 
 
-def _auto_groups(cfg: MarsConfig, model: nn.Module) -> list[Group]:
-    # ZeRO deals out a group's tensors but not their names. The config decides on 1-D decay.
-    dropped = ["param_names", "weight_decay_1d"]
+def _auto_groups(cfg: MarsConfig, model: nn.Module, overrides: Overrides | None) -> list[Group]:
+    # ZeRO deals out a group's tensors but not their names. The config decides on the others.
+    dropped = ["param_names", "weight_decay_1d", "keep_last_grad"]
     if cfg.decay_embeddings:
         dropped += ["weight_decay"]
     if not cfg.split_fused:
         dropped += ["split_sizes", "split_dim"]
-    return [
-        {key: value for key, value in group.items() if key not in dropped}
-        for group in _param_groups(model, cfg.mars_type)
-    ]
+    if cfg.betas_1d is not None:
+        dropped += ["betas_1d"]
+    groups = _param_groups(model, cfg.mars_type, overrides)
+    if cfg.for_model:
+        groups = recipe.arguments(model, cfg.mars_type, overrides, {})["params"]
+        for hidden in (group for group in groups if group["gamma"]):
+            del hidden["gamma"], hidden["betas"]
+    return [{key: value for key, value in g.items() if key not in dropped} for g in groups]
 
 
 def _set_apart(groups: list[Group], tensors: set[Tensor], **options: Any) -> list[Group]:
@@ -125,8 +136,10 @@ def _set_apart(groups: list[Group], tensors: set[Tensor], **options: Any) -> lis
     return result
 
 
-def _param_groups(model: nn.Module, mars_type: str) -> list[Group]:
+def _param_groups(
+    model: nn.Module, mars_type: str, overrides: Overrides | None = None
+) -> list[Group]:
     try:
-        return param_groups(model, mars_type)
+        return param_groups(model, mars_type, overrides=overrides)
     except TypeError as error:
         raise TrainError(f"optimizer: {error}, or use optimizer=mars or adamw") from None

@@ -1,4 +1,7 @@
-"""The types of the config. Values live in configs/, and docs/trainer.md says what they mean."""
+"""The types of the config. Values live in configs/, and docs/trainer.md says what they mean.
+
+A default here is what runs did before the key existed: a stored run that lacks it gets that.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +29,7 @@ class GPTConfig(ModelConfig):
 class HFConfig(ModelConfig):
     name: str | None
     pretrained: bool
-    config: dict[str, Any]
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -46,6 +49,7 @@ class DataConfig:
     cache_dir: str | None
     text_field: str | None = "text"
     token_dtype: str | None = None
+    bos: bool = False
 
 
 @dataclass
@@ -91,6 +95,7 @@ class MarsConfig(OptimizerConfig):
     fused: bool | None
     state_dtype: str | None
     exact: bool
+    for_model: bool = False
 
 
 @dataclass

@@ -121,7 +121,7 @@ def test_init_from_does_not_tie_weights_that_differ(tmp_path):
         train_here(with_model(tmp_path, "tied", LLAMA, *tied))
 
 
-def test_a_released_run_on_raw_json_lines_is_told_how_to_resume(tmp_path):
+def test_a_released_run_on_raw_json_lines_resumes_on_them(tmp_path):
     rows = "".join(json.dumps({"text": line}) + "\n" for line in TEXT.splitlines())
     (tmp_path / "rows.jsonl").write_text(rows)
     overrides = tiny(tmp_path, "run", f"data.path={tmp_path}/rows.jsonl")
@@ -130,9 +130,7 @@ def test_a_released_run_on_raw_json_lines_is_told_how_to_resume(tmp_path):
     manifest = Manifest.read(folder)
     del manifest.config["data.text_field"]  # as the release wrote it
     manifest.write(folder)
-    with pytest.raises(TrainError, match=r"add data\.text_field=null"):
-        train_here([*overrides, "steps=2"])
-    assert train_here([*overrides, "steps=2", "data.text_field=null"]).step == 2
+    assert train_here([*overrides, "steps=2"]).step == 2
 
 
 def export(*words):

@@ -1,0 +1,95 @@
+"""Reads a checkpoint's tensors without running what its pickles name: run folders get passed on."""
+
+import dataclasses
+import enum
+import io
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from dist_mars.train.checkpoints.manifest import FILE
+from dist_mars.train.errors import TrainError
+
+_RECORDS = "torch.distributed.checkpoint.metadata"
+_OTHERS = {
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    ("pathlib", "PosixPath"),
+    ("pathlib._local", "PosixPath"),
+}
+
+
+class Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.folder, path = folder, folder / ".metadata"
+        stored = io.BytesIO(path.read_bytes())
+        try:
+            self.metadata: Metadata = _Unpickler(stored).load()
+            files = {item.relative_path for item in self.metadata.storage_data.values()}
+            if strange := [name for name in files if not FILE.fullmatch(name)]:
+                raise pickle.UnpicklingError(f"it points to {strange[0]!r:.80}")
+        except pickle.UnpicklingError as error:
+            raise TrainError(f"{path} is refused, as {error}; use another checkpoint") from None
+        except Exception as error:  # it has passed its checksum, so this is no accident
+            raise TrainError(
+                f"torch {torch.__version__} cannot read {path} ({error!s:.200}). A newer release "
+                "has probably written it; upgrade torch"
+            ) from None
+
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        return self.metadata
+
+    def weights(self) -> dict[str, TensorStorageMetadata]:
+        """The shape and the dtype of each of the model's tensors."""
+        return {
+            key.removeprefix("model."): entry
+            for key, entry in self.metadata.state_dict_metadata.items()
+            if key.startswith("model.") and isinstance(entry, TensorStorageMetadata)
+        }
+
+    def load(self, state: dict[str, Any], alone: bool = False) -> None:
+        """In place. Unless `alone`, every rank has to call it."""
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is")  # with `alone`
+                dcp.load(state, storage_reader=self, planner=_Planner(), no_dist=alone)
+        except CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            if isinstance(cause, OSError):
+                raise cause from None
+            first = str(cause).partition("\n")[0]
+            raise TrainError(
+                f"cannot load {self.folder}: {first:.200}; use another checkpoint"
+            ) from None
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _OTHERS:
+            return super().find_class(module, name)
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if module == _RECORDS and name.isidentifier():
+            found = super().find_class(module, name)
+            if dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta):
+                return found
+        raise pickle.UnpicklingError(f"it would run {f'{module}.{name}'!r:.80}")
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        """torch unpickles what is no tensor, such as a module's extra state, without a check."""
+        try:
+            torch.load(value, weights_only=True)
+        except pickle.UnpicklingError:
+            raise ValueError(f"{read_item.dest_index.fqn} is more than plain data") from None
+        value.seek(0)
+        super().load_bytes(read_item, value)

@@ -1,0 +1,89 @@
+"""Reads the YAML files that users bring, in any of YAML's encodings and in bounded time."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dist_mars.train.errors import TrainError
+
+MAX_BYTES = 1 << 18
+MAX_VALUES = 10_000
+MARK = "<from a file of the user's>"
+
+
+def read_yaml(path: Path) -> str:
+    """The text of a mapping that stays small when its aliases are written out."""
+    with open(path, "rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    try:
+        if len(raw) > MAX_BYTES:
+            raise ValueError(f"over {MAX_BYTES:,} bytes; shorten it")
+        text = raw.decode(json.detect_encoding(raw))  # YAML and JSON tell theirs in the same way
+        nodes = [yaml.compose(text, yaml.SafeLoader)]
+        if not isinstance(nodes[0], yaml.MappingNode | None):
+            raise ValueError("it must hold lines of the form key: value")
+        for node in nodes:  # grows as it goes, and without end for an alias inside itself
+            if isinstance(node, yaml.MappingNode):
+                nodes += [part for pair in node.value for part in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                nodes += node.value
+            if len(nodes) > MAX_VALUES:
+                raise ValueError(f"over {MAX_VALUES:,} values with its aliases; use fewer")
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise _unreadable(path, error) from None
+    return text
+
+
+class UsersFiles(FileConfigSource):
+    """Hydra's own source expands any alias, and misses a header behind a byte-order mark."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "users"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        text = read_yaml(path)
+        try:
+            config, header = OmegaConf.create(text), self._get_header_dict(text)
+        except (ValueError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+            raise _unreadable(path, error) from None
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+class MarkedFiles(UsersFiles):
+    """The same files with `MARK` for each value, which shows the keys that they end up setting."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "marked"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        def marked(value: Any) -> Any:
+            return {k: marked(v) for k, v in value.items()} if isinstance(value, dict) else MARK
+
+        result = super().load_config(config_path)
+        tree: Any = OmegaConf.to_container(result.config)
+        result.config = OmegaConf.create(marked(tree) | {"defaults": tree.get("defaults", [])})
+        return result
+
+
+def _unreadable(path: Path, error: Exception) -> TrainError:
+    cause = re.sub(r'in "<unicode string>", ', "at ", " ".join(str(error).split()))
+    if isinstance(error, RecursionError):
+        cause = "it is nested too deeply; flatten it"
+    elif isinstance(error, UnicodeError):
+        cause += "; save it as UTF-8"
+    return TrainError(f"cannot read the config {path}: {cause}")
+
+
+Plugins.instance().register(UsersFiles)
+Plugins.instance().register(MarkedFiles)
