@@ -7,7 +7,7 @@ BENCHMARKS = {
     "step": "time one optimizer step against AdamW and timm",
     "matrices": "time the matrix types against torch's Muon, and show each rank's share",
     "iteration": "time whole training iterations in each way of sharding",
-    "cosine": "compare steps with and without compression, on a pretrained model",
+    "cosine": "compare compressed and 8-bit steps with exact ones, on a pretrained model",
     "scale": "show how state and traffic change with the number of ranks",
     "convergence": "tune each optimizer's rate and beta1, then compare loss over seeds",
     "soak": "kill a run at random moments and check that it ends bit-equal",

@@ -16,10 +16,6 @@ export RDZV_ID=$SLURM_JOB_ID
 # A requeued job keeps its id, and so finds its checkpoints.
 export RUN_DIR=${RUN_DIR:-$SLURM_SUBMIT_DIR/runs/slurm-$SLURM_JOB_ID}
 
-# Slurm runs a copy of this script, so its neighbour is found from where the job was submitted.
-srun "${LAUNCH_DIR:-$SLURM_SUBMIT_DIR/launch}/multi_node.sh" "$@" &
-step=$!
-
 out_of_time=
 requeued=
 alarm=
@@ -29,6 +25,7 @@ requeue() {
     scontrol requeue "$SLURM_JOB_ID"
   fi
 }
+# shellcheck disable=SC2329  # the trap calls it
 stop_and_save() {
   out_of_time=1
   scancel --signal=TERM "$SLURM_JOB_ID"
@@ -41,6 +38,10 @@ stop_and_save() {
 trap stop_and_save USR1
 # Pre-emption and scancel signal the ranks themselves, and Slurm decides whether to requeue.
 trap requeue TERM
+
+# Slurm runs a copy of this script, so its neighbour is found from where the job was submitted.
+srun "${LAUNCH_DIR:-$SLURM_SUBMIT_DIR/launch}/multi_node.sh" "$@" &
+step=$!
 
 status=0
 wait "$step" || status=$?

@@ -5,12 +5,16 @@ import copy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from hydra.utils import instantiate
+from oracles import assert_same_movement
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from dist_mars import Mars, recipe
 
@@ -130,3 +134,61 @@ def test_an_unnamed_group_can_be_added_and_resumed(way, tmp_path):
     train(model, opt)
     train(twin, resumed)
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "hidden", "table"), [(None, 4.05, 8.05), ("int8", 1.1, 2.1)])
+def test_bytes_of_state_for_a_weight(dtype, hidden, table):
+    model = nn.Sequential(nn.Embedding(9, 256), nn.Linear(256, 256), nn.Linear(256, 9))
+    train(model, opt := Mars.for_model(model, 0.01, state_dtype=dtype), 1)
+    for layer, most in (model[1], hidden), (model[0], table):
+        assert sum(x.nbytes for x in opt.state[layer.weight].values()) < most * layer.weight.numel()
+
+
+def test_last_grad_is_kept_where_an_option_reads_it():
+    assert settings(Mars.for_model(net(), 0.01), "keep_last_grad") == [False] * 4
+    for options in dict(clip_threshold=1.0), dict(keep_last_grad=True):
+        assert settings(Mars.for_model(net(), 0.01, **options), "keep_last_grad") == [True] * 4
+    with pytest.raises(ValueError, match=r"keep_last_grad=False.*clip_threshold"):
+        Mars.for_model(net(), 0.01, keep_last_grad=False, clip_threshold=1.0)
+
+
+@pytest.mark.parametrize("mars_type", ["normuon", "shampoo"])
+def test_a_transposed_layer_steps_as_a_linear_one(mars_type):
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    moved = []
+    for layer, turn in (nn.Linear(16, 64), torch.clone), (conv1d(64, 16), torch.t):
+        opt = Mars.for_model(nn.ModuleDict({"c_fc": layer}), 0.01, mars_type=mars_type)
+        nn.init.zeros_(layer.weight)
+        torch.manual_seed(0)
+        for _ in range(3):
+            layer.weight.grad = turn(torch.randn(64, 16) * torch.logspace(-1, 1, 64)[:, None])
+            opt.step()
+        moved.append(turn(layer.weight.detach()))
+    assert (moved[0] - moved[1]).norm() < 0.03 * moved[0].norm()
+
+
+def test_from_hydra():
+    config = dict(_target_="dist_mars.Mars.for_model", lr=0.01, betas=[0.8, 0.9], _partial_=True)
+    config |= dict(state_dtype="torch.int8", overrides={HEAD: {"betas": [0.5, 0.6]}})
+    train(model := net(), opt := instantiate(config)(model))
+    assert settings(opt, "betas") == [(0.8, 0.9)] * 3 + [(0.5, 0.6)]
+
+
+@pytest.mark.ranks(2)
+def test_under_fsdp2():
+    model, alone = fully_shard(net(), mesh=init_device_mesh("cpu", (2,))), net()
+    ours, theirs = Mars.for_model(model, 0.01), Mars.for_model(alone, 0.01)
+    start = [p.detach().clone() for group in theirs.param_groups for p in group["params"]]
+    train(model, ours)
+    train(alone, theirs)
+    assert settings(ours, "mars_type") == settings(theirs, "mars_type")
+    assert_same_movement(ours, theirs, start)
+
+
+def test_flat_buffers_that_a_wrapper_puts_in_are_refused():
+    opt = Mars.for_model(net(), 0.01)
+    for group in opt.param_groups:  # as DeepSpeed's ZeRO does
+        flat = nn.utils.parameters_to_vector(group["params"]).detach().requires_grad_()
+        group["params"], flat.grad = [flat], torch.ones_like(flat)
+    with pytest.raises(ValueError, match=r"DeepSpeed.*flattened"):
+        opt.step()

@@ -1,6 +1,6 @@
-"""Compares the step with and without compression, on a Hugging Face causal model's gradients.
+"""Compares the step under compression, or 8-bit state, with the exact one, on real gradients.
 
-The model stays as it is. Copies of some of its matrices are stepped on its gradients.
+The Hugging Face causal model stays as it is. Copies of some of its matrices are stepped on its gradients.
 """
 
 import argparse
@@ -10,16 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dist_mars import ShardedMars, param_groups
+from dist_mars import ShardedMars, param_groups, recipe
 from dist_mars.bench import report, timing
 from dist_mars.bench.ranks import on_new_ranks
 from dist_mars.train.data.sources import stdlib_files
 
-# The defaults, and the trainer's mars_normuon.
+# The defaults, and what for_model gives a hidden matrix.
 RULES: dict[str, dict] = {
     "adamw": {},
-    "normuon": dict(betas=(0.9, 0.95), gamma=0.25, clip_threshold=None, max_grad_norm=1.0),
+    "normuon": recipe.COMMON | recipe.MATRIX | dict(keep_last_grad=False, weight_decay=0.0),
 }
+LOSSY = ("compress", "8-bit state")
 
 
 class Copies(nn.Module):
@@ -34,11 +35,12 @@ class Copies(nn.Module):
 
 
 def last_step(
-    matrices: list[Tensor], grads: list[list[Tensor]], rule: str, compress: bool
+    matrices: list[Tensor], grads: list[list[Tensor]], rule: str, lossy: str | None
 ) -> list[Tensor]:
     ddp = nn.parallel.DistributedDataParallel(Copies(matrices))
-    optimizer = ShardedMars(ddp.parameters(), mars_type=rule, **RULES[rule])
-    optimizer.register_ddp(ddp, compress=compress)
+    dtype = torch.int8 if lossy == "8-bit state" else None
+    optimizer = ShardedMars(ddp.parameters(), mars_type=rule, state_dtype=dtype, **RULES[rule])
+    optimizer.register_ddp(ddp, compress=lossy == "compress")
     for step in grads:
         before = [matrix.detach().clone() for matrix in ddp.parameters()]
         ddp(step).backward()
@@ -68,10 +70,12 @@ def compare(args: argparse.Namespace) -> report.Rows:
         grads.append(list(torch.autograd.grad(model(tokens, labels=tokens).loss, matrices)))
     rows = []
     for rule in RULES:
-        pairs = zip(*(last_step(matrices, grads, rule, compress) for compress in (False, True)))
-        cosines = torch.stack([torch.cosine_similarity(a, b, 0) for a, b in pairs])
-        found = {"mean cosine": cosines.mean().item(), "worst": cosines.min().item()}
-        rows.append({"mars_type": rule, **found})
+        exact = last_step(matrices, grads, rule, None)
+        for lossy in LOSSY:
+            pairs = zip(exact, last_step(matrices, grads, rule, lossy))
+            cosines = torch.stack([torch.cosine_similarity(a, b, 0) for a, b in pairs])
+            found = {"mean cosine": cosines.mean().item(), "worst": cosines.min().item()}
+            rows.append({"mars_type": rule, "with": lossy, **found})
     return rows
 
 
@@ -87,7 +91,7 @@ def main(argv: list[str]) -> None:
     parser.set_defaults(device="cpu", threads=1)
     args = parser.parse_args(argv)
     title = (
-        f"Step {args.steps} with compression against without, on {args.ranks} ranks, for up to "
+        f"Step {args.steps} against the exact one, on {args.ranks} ranks, for up to "
         f"{args.matrices} matrices of {args.model}"
     )
     report.publish(args.out / "cosine", title, on_new_ranks(compare, args))

@@ -254,6 +254,24 @@ def hugging_face(folder):
         assert bool(written) == (dist.get_rank() == 0 or "save_on_each_node" in way)
         if written:
             assert_whole(written[-1], expected.state_dict())
+
+    def llama(choose):
+        forget_accelerator()
+        sizes = dict(vocab_size=32, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        settings = dict(max_steps=2, use_cpu=True, report_to=[], disable_tqdm=True)
+        args = transformers.TrainingArguments(str(folder / "llama"), **settings)
+        rows = [dict(input_ids=x, labels=x) for x in torch.arange(32).view(8, 4)]
+        callbacks = [ShardedMarsCallback(compress=True)]
+        trainer = transformers.Trainer(
+            model, args, None, rows, callbacks=callbacks, **choose(model)
+        )
+        return trainer.train().training_loss
+
+    assert llama(lambda model: dict(optimizers=(ShardedMars.for_model(model, 0.01), None))) < 3.6
+    for cls in Mars, ShardedMars:
+        with pytest.raises(ValueError, match=r"embed_tokens.*for_model"):
+            llama(lambda _, cls=cls: dict(optimizer_cls_and_kwargs=(cls, dict(mars_type="muon"))))
     with pytest.raises(ValueError, match="enable_jit_checkpoint"):
         fit(ShardedMars, "refused", enable_jit_checkpoint=True)
     trainer = build(ShardedMars, "rank 0 alone")

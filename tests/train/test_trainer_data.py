@@ -431,17 +431,17 @@ def test_the_standard_library_holds_out_whole_files():
 def test_without_the_extra(load, monkeypatch, name):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert bytes(load({"b.jsonl": ROWS})) == ENDED
-    with pytest.raises(TrainError, match=r"pip install 'dist-mars\[data\]'"):
+    with pytest.raises(TrainError, match=r"pip install pyarrow"):
         load({name: b"x"})
 
 
-def test_a_validation_file_is_trained_on_only_in_a_raw_read(load, capsys):
+def test_a_validation_file_is_not_trained_on(load, capsys):
     files = {"train.bin": BARE, "val.bin": BARE[:200], "interval.bin": BARE[:20]}
     assert load(files, "*.bin", val_path="val.bin") == [*IDS[:10], *IDS]
     assert load({}, "val.bin") == [*IDS[:100]]
     assert not capsys.readouterr().err
-    assert load({}, "*.bin", text_field=None) == [*IDS[:10], *IDS, *IDS[:100]]
-    assert "val.bin: named as held-out" in capsys.readouterr().err
+    with pytest.raises(TrainError, match=r"val\.bin: named as held-out"):
+        load({}, "*.bin", text_field=None)
 
 
 def test_side_files_among_shards_are_left_out_and_rank_0_says_so(load, capsys, monkeypatch):
@@ -464,7 +464,7 @@ def test_a_tree_of_text_is_read_whole_with_warnings(load, capsys):
 def test_text_is_tokenized_once_until_it_or_the_cache_changes(load, tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(
-        corpus, "Tokenizer", lambda name: calls.append(0) or tokenizer.Tokenizer(name)
+        corpus, "Tokenizer", lambda *args: calls.append(0) or tokenizer.Tokenizer(*args)
     )
     tokens, first = load({"a.txt": TEXT.encode()}), load.corpus.fingerprint()
     assert (load({}), len(calls)) == (tokens, 1)

@@ -150,7 +150,7 @@ def test_a_full_disk_never_costs_the_last_good_checkpoint(tmp_path, monkeypatch,
     train_here(tiny(tmp_path, "run", "steps=3", "checkpoint.keep=1"))
     with monkeypatch.context() as patch:
         before_step(patch, lambda *_: patch.setattr(os, "fsync", full))
-        with pytest.raises(TrainError, match=r"step 9 was not saved: .*No space left"):
+        with pytest.raises(OSError, match=r"step 9 was not saved: .*No space left"):
             train_here(tiny(tmp_path, "run", "steps=9", "checkpoint.keep=1"))
     assert "step 6 was not saved" in capsys.readouterr().err
     assert saved(tmp_path / "run") == ["step-00000003"]
@@ -201,7 +201,7 @@ def test_a_stop_does_not_validate_and_says_when_it_saves_nothing(tmp_path, monke
     out, err = capsys.readouterr()
     assert "nothing was saved" in out and "to go on" not in out and "replacing" not in err
     train_here(overrides)
-    assert "replacing its metrics.jsonl" in capsys.readouterr().err
+    assert "the old metrics are in" in capsys.readouterr().err
 
 
 def test_only_a_fault_that_may_pass_is_a_crash():

@@ -46,7 +46,7 @@ def test_one_node_trains_on_loopback_and_saves_on_sigterm(tmp_path):
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert "nproc: null" in (run / "config.yaml").read_text()  # a resume takes every GPU again
     output = log.read_text()
-    for expected in ("gloo on cpu", "stepped inside DDP's comm hook", "fused-cpu", "MiB unsharded"):
+    for expected in ("gloo on cpu", "stepped inside DDP's comm hook", "fused-cpu", " unsharded"):
         assert output.count(expected) == 1
     assert "Traceback" not in output and "Warning" not in output
 

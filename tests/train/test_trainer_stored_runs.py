@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import own_models
@@ -12,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 from trainer_runs import column, tiny, train_all, train_here, with_model
 
+from dist_mars import groups
 from dist_mars.bench.soak import first_difference, read_checkpoint
 from dist_mars.train.errors import TrainError
-from dist_mars.train.settings import optimizers
 
 GPT = "model.width=4 model.heads=2 model.layers=1"
 OWN = "model=custom model._target_=own_models.Unusual"
@@ -59,10 +58,12 @@ def test_a_run_keeps_its_groups_whatever_param_groups_says_later(
             tiny(tmp_path, name, f"optimizer={optimizer}", "schedule.decay=constant", *overrides)
         )
 
+    found = groups.hidden_matrices
     run("whole")
     run("cut", "steps=3")
-    later = partial(optimizers.param_groups, overrides={"*0.*": {"mars_type": "adamw"}})
-    monkeypatch.setattr(optimizers, "param_groups", later)
+    monkeypatch.setattr(
+        groups, "hidden_matrices", lambda *args: {p for p in found(*args) if len(p) == 16}
+    )
     run("branch", f"branch_from={tmp_path}/cut")
     run("cut")
     run("new")

@@ -39,7 +39,7 @@ ARMS = {
 }
 
 MODELS = {
-    "gpt": "model.width=96",
+    "gpt": "model.width=96 optimizer.weight_decay=0.1",  # on the Llamas, Muon prefers its own 0.01
     "llama": "model=tiny_llama",
     "wide_llama": (
         "model=tiny_llama model.config.hidden_size=288 model.config.intermediate_size=800"

@@ -72,7 +72,7 @@ def claim(run_dir: Path, stack: ExitStack) -> None:
     """Holds the folder until `stack` closes."""
     if foreign := _foreign_files(run_dir):
         raise TrainError(
-            f"{foreign[0]} is damaged, or was not written by a run, and this one would replace it; "
+            f"{foreign[0]} was not written by a run, or is damaged, and this one would replace it; "
             "move it, or use another run_dir"
         )
     try:

@@ -20,7 +20,8 @@ def build_custom(cfg: CustomConfig) -> nn.Module:
         target = instantiate({"_target_": cfg._target_, "_partial_": True})
         takes = inspect.signature(target).parameters
         sizes = {key: getattr(cfg, key) for key in ("vocab_size", "seq_len") if key in takes}
-        call = {"_target_": cfg._target_, **sizes, **escaped(cfg.arguments)}
+        # Hydra resolves the values twice.
+        call = {"_target_": cfg._target_, **sizes, **escaped(escaped(cfg.arguments))}
         model = instantiate(call, _convert_="all")
     except Exception as error:  # the user's code may raise anything, and Hydra wraps it
         cause: BaseException = error

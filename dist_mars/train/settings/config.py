@@ -85,7 +85,11 @@ def load_config(
         raise TrainError(_explain(error, quoted, folders)) from None
     except (OSError, ValueError, RecursionError) as error:
         raise TrainError(f"cannot read the config: {' '.join(str(error).split())}") from None
-    if typed and not is_within("strategy.name", typed) and fsdp2_keys(cfg):
+    if (
+        typed
+        and not is_within("strategy.name", typed)
+        and (fsdp2_keys(cfg) or "optimizer" in typed)
+    ):
         cfg.strategy.name = "auto"
     cfg.strategy.name = choose_strategy(cfg)
     check_config(cfg)

@@ -65,7 +65,7 @@ def test_a_run_is_lengthened_or_branched_before_its_decay(tmp_path, monkeypatch,
     with monkeypatch.context() as patch:
         before_step(patch, lambda number, _: number == 2 and signal.raise_signal(signal.SIGINT))
         run("grown", "steps=5", "schedule.final_lr_factor=0.5")
-    run("grown", "steps=8")
+    run("grown", "steps=8", "schedule.final_lr_factor=0.1")
     long, grown = tmp_path / "long", tmp_path / "grown"
     assert column(grown) == column(long)
     torch.testing.assert_close(read_checkpoint(grown), read_checkpoint(long), rtol=0, atol=0)

@@ -22,14 +22,15 @@ def resumed(first, again, without=()):
 def test_a_resume_needs_only_the_folder_and_keeps_what_it_was_told_to_keep(tmp_path, one_rank):
     first = tiny(tmp_path, "run", "steps=3", "checkpoint.every=1", "checkpoint.keep=9")
     train_here(first)
-    assert flatten(run_config([f"run_dir={tmp_path}/run"])) == flatten(run_config(first))
-    assert train_here([f"run_dir={tmp_path}/run", "steps=4"]).step == 4
-    assert train_here([f"run_dir={tmp_path}/run"]).step == 4
+    here = [f"run_dir={tmp_path}/run", "device=cpu", f"data.cache_dir={tmp_path}/cache"]
+    assert flatten(run_config(here)) == flatten(run_config(first))
+    assert train_here([*here, "steps=4"]).step == 4
+    assert train_here(here).step == 4
     assert len(saved(tmp_path / "run")) == 4
-    train_here([f"run_dir={tmp_path}/run", "steps=5", "checkpoint.keep=1"])
+    train_here([*here, "steps=5", "checkpoint.keep=1"])
     assert saved(tmp_path / "run") == ["step-00000005"]
     with pytest.raises(TrainError, match="contradicts"):
-        train_here([f"run_dir={tmp_path}/run", "optimizer=mars_paper"])
+        train_here([*here, "optimizer=mars_paper"])
 
 
 @pytest.mark.parametrize(
