@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+from dist_mars import __version__
+
 BENCHMARKS = {
     "step": "time one optimizer step against AdamW and timm",
     "matrices": "time the matrix types against torch's Muon, and show each rank's share",
@@ -17,6 +19,7 @@ USAGE = """\
 usage: dist-mars train [KEY=VALUE ...]   train a language model under torchrun
        dist-mars export RUN OUT          write a run's model to a folder
        dist-mars bench NAME [ARG ...]    run a benchmark
+       dist-mars --version
 
 benchmarks:
 {}
@@ -39,6 +42,8 @@ def main(argv: list[str] | None = None) -> None:
             sys.exit(export.main(args))
         case ["bench", name, *args] if name in BENCHMARKS:
             importlib.import_module(f"dist_mars.bench.{name}").main(args)
+        case ["--version"]:
+            print(f"dist-mars {__version__}")
         case ["-h" | "--help"] | ["bench", "-h" | "--help"]:
             print(USAGE)
         case words:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import introspection, private
+from dist_mars.docstrings import documented
 from dist_mars.engine.cache import Cache
 from dist_mars.engine.scripted import scripted_step
 from dist_mars.engine.settings import Settings
@@ -26,12 +27,22 @@ _LOCK = threading.Lock()
 _CACHES: weakref.WeakKeyDictionary[Any, dict[Tensor | None, Cache]] = weakref.WeakKeyDictionary()
 
 
+@documented
 @private.scriptable_on_request
 class _FunctionalMars:
     """MARS with gradients passed in, like torch.distributed.optim's _FunctionalAdam.
 
     A plain class: it compiles when a module that holds it is scripted, and then runs the
     reference kernel. The numbers in `defaults` are read at each step.
+
+    Args:
+        params: a list of plain tensors.
+        {functional options}
+        _allow_empty_param_list (default False): for torch's wrappers, which call step_param.
+
+    Example:
+        >>> weight = torch.ones(4, 4)
+        >>> opt = _FunctionalMars([weight], lr=3e-3)
     """
 
     def __init__(
@@ -103,17 +114,33 @@ class _FunctionalMars:
 
     @property
     def skipped_steps(self) -> int:
+        """How many steps skipped a tensor."""
         return int(self._skipped)
 
     def step(self, gradients: list[Tensor | None]) -> None:
-        """Steps each parameter with the gradient at its position; None leaves it alone."""
+        """Steps every parameter.
+
+        Args:
+            gradients: one for each parameter, in their order. None leaves that one alone.
+
+        Example:
+            >>> opt.step([torch.randn(4, 4)])
+        """
         params = self.param_group["params"]
         if len(params) != len(gradients):
             raise ValueError(f"got {len(gradients)} gradients for {len(params)} parameters")
         self._step(params, gradients, None)
 
     def step_param(self, param: Tensor, grad: Tensor | None) -> None:
-        """Steps one parameter, which need not have been given to the constructor."""
+        """Steps one parameter.
+
+        Args:
+            param: it need not have been given to the constructor.
+            grad: its gradient, or None to leave it alone.
+
+        Example:
+            >>> opt.step_param(weight, torch.randn(4, 4))
+        """
         if self.options.max_grad_norm is not None:
             raise ValueError(
                 "max_grad_norm needs all gradients at once, and step_param has one. "
@@ -179,7 +206,11 @@ class _FunctionalMars:
 
     @torch.jit.unused
     def state_dict(self) -> Any:
-        """The state by position, which is what ZeroRedundancyOptimizer consolidates."""
+        """The state by position, which is what ZeroRedundancyOptimizer consolidates.
+
+        Example:
+            >>> moments = opt.state_dict()["state"]
+        """
         params = self.param_group["params"]
         return {
             "state": {i: self.state[p] for i, p in enumerate(params) if p in self.state},

@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from dist_mars import exact, recipe
 from dist_mars.compat import introspection, private
+from dist_mars.docstrings import documented
 from dist_mars.engine.cache import Cache
 from dist_mars.engine.comm import ALONE
 from dist_mars.engine.settings import Settings
@@ -39,11 +40,22 @@ def _in_roster(name: str) -> Any:
     )
 
 
+@documented
 class Mars(Optimizer):
     """MARS (arXiv 2411.10438), for one process, DDP, ZeroRedundancyOptimizer or FSDP2.
 
-    The positional arguments are those of timm.optim.Mars. docs/optimizer.md has the rule and
-    every option.
+    The defaults and the positional arguments, up to `caution`, are those of timm.optim.Mars.
+    for_model gives the tuned recipe instead. Each group may have its own options.
+
+    Args:
+        params: parameters, named parameters or groups, as for any torch optimizer.
+        {options}
+
+    Example:
+        >>> opt = Mars(model.parameters(), lr=3e-3, weight_decay=0.01, max_grad_norm=1.0)
+        >>> model(batch).mean().backward()
+        >>> opt.step()
+        >>> opt.zero_grad()
     """
 
     state, param_groups = _in_roster("state"), _in_roster("groups")
@@ -69,8 +81,20 @@ class Mars(Optimizer):
     ) -> M:
         """The tuned recipe: `mars_type` for the hidden matrices, and AdamW for the rest.
 
-        `model` and `overrides` are as for param_groups. `options` are the constructor's, and win
-        over the recipe, but `gamma` and `weight_decay` skip the tensors that it gives none.
+        It sets weight_decay=0.1, max_grad_norm=1.0, skip_nonfinite=True, clip_threshold=None and,
+        where it can, keep_last_grad=False. docs/settings.md has its betas and gamma. An option that
+        you give wins, but `gamma` and `weight_decay` skip the tensors to which it gives none.
+
+        Args:
+            model: the model, wrapped or not. Under FSDP2, call this after fully_shard.
+            lr: the learning rate. Try 0.016 for a small model from scratch.
+            mars_type (default 'normuon'): the hidden matrices' rule.
+            overrides (default None): options for the parameters that match a pattern, as in
+                param_groups. They win over all else.
+            options: any of the constructor's; see help(Mars).
+
+        Example:
+            >>> opt = Mars.for_model(model, lr=0.016, overrides={"*.bias": {"lr": 1e-3}})
         """
         return cls(lr=lr, **recipe.arguments(model, mars_type, overrides, options))
 
@@ -148,10 +172,26 @@ class Mars(Optimizer):
 
     @private.not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients.
+
+        Args:
+            set_to_none (default True): False fills them with zeros instead.
+
+        Example:
+            >>> opt.zero_grad()
+        """
         self._enter("zero_grad")
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters, such as a layer that was frozen. With ShardedMars, on every rank.
+
+        Args:
+            param_group: a dict with "params", named or not, and any options of their own.
+
+        Example:
+            >>> opt.add_param_group({"params": torch.nn.Linear(2, 2).parameters(), "lr": 1e-4})
+        """
         self._enter("add_param_group")
         named = any("param_names" in group for group in self.param_groups[:1])
         if named and isinstance(param_group, dict):
@@ -171,7 +211,15 @@ class Mars(Optimizer):
 
     @private.not_compiled
     def step(self, closure: Closure | None = None) -> Any:
-        """Takes one step, and returns what `closure` returns."""
+        """Takes one step, and returns what `closure` returns.
+
+        Args:
+            closure (default None): runs forward and backward. Only exact=True needs one.
+
+        Example:
+            >>> model(batch).mean().backward()
+            >>> opt.step()
+        """
         if self._is_checkpoint_probe():
             self._create_state()
             return None
@@ -258,6 +306,10 @@ class Mars(Optimizer):
         """As torch's, with an entry for every trainable parameter, stepped yet or not.
 
         If the state is sharded this is one rank's part, and after it is pickled step() raises.
+        full_state_dict gives the whole.
+
+        Example:
+            >>> torch.save(Mars(model.parameters()).state_dict(), "optimizer.pt")
         """
         stored = self.shard_state_dict()
         if "state" in stored:  # a hook may have taken it out
@@ -265,7 +317,11 @@ class Mars(Optimizer):
         return stored
 
     def shard_state_dict(self) -> dict[str, Any]:
-        """This rank's part of the state, for a file from each rank. It loads on as many ranks."""
+        """This rank's part of the state, for a file from each rank. It loads on as many ranks.
+
+        Example:
+            >>> torch.save(opt.shard_state_dict(), f"optimizer-{rank}.pt")
+        """
         self._enter("state_dict")
         self._create_state()
         for param in set(self.state) - set(self._roster.params()):
@@ -288,14 +344,28 @@ class Mars(Optimizer):
     def full_state_dict(self, to: int | None = None) -> dict[str, Any]:
         """A state dict of whole CPU tensors, gathered one at a time. Call it on every rank.
 
-        With `to`, only that global rank keeps the tensors, and the others get an empty dict.
+        Args:
+            to (default None): if given, only that global rank keeps the tensors, and the others
+                get an empty dict.
+
+        Example:
+            >>> if whole := opt.full_state_dict(to=0):
+            ...     torch.save(whole, "optimizer.pt")
         """
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
         stored = write.gathered(self.shard_state_dict(), keep)
         return stored if keep else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes ours, timm's, ZeRO's and torch's. On an error, on any rank, nothing changes."""
+        """Loads state and options. On an error, on any rank, nothing changes.
+
+        Args:
+            state_dict: ours, timm's, ZeRO's, or that of torch's Adam, AdamW, Adamax or Muon. If
+                both sides name their parameters, the groups may differ.
+
+        Example:
+            >>> opt.load_state_dict(opt.full_state_dict())
+        """
         stored = state_dict.copy()
         before, after = private.load_hooks(self)
         for hook in before:

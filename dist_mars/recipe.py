@@ -10,10 +10,10 @@ from dist_mars.groups import Choice, Overrides, choices, grouped
 from dist_mars.options import DEFAULTS, checked, reader_of_last_grad
 
 COMMON = {"weight_decay": 0.1, "clip_threshold": None, "max_grad_norm": 1.0, "skip_nonfinite": True}
-MATRIX = {"betas": (0.95, 0.95), "gamma": 0.2}
+MATRIX = {"betas": (0.9, 0.95), "gamma": 0.4}
 ELEMENTWISE = {"betas": DEFAULTS["betas"], "gamma": DEFAULTS["gamma"]}
 # A correction as strong as the matrices' harms the embeddings and the head.
-PLAIN_ADAMW = {"betas": (0.9, 0.95), "gamma": 0.0}
+PLAIN_ADAMW = {"betas": (0.95, 0.95), "gamma": 0.0}
 
 
 def arguments(

@@ -47,7 +47,7 @@ def test_an_adamw_run_moves_into_the_recipe():
         table, hidden = ddp.module[0].weight, ddp.module[3].weight
         assert_near(opt.state[table]["exp_avg_sq"], adamw.state[table]["exp_avg_sq"])
         # With no gradient known, the mean stands in for it: m - gamma * m.
-        assert_near(opt.state[hidden]["momentum"], 0.8 * adamw.state[hidden]["exp_avg"])
+        assert_near(opt.state[hidden]["momentum"], 0.6 * adamw.state[hidden]["exp_avg"])
         old = hidden.detach().clone()
         train(ddp, opt, 1)
         assert 0.002 < (hidden - old).square().mean().sqrt() < 0.02

@@ -138,7 +138,7 @@ def test_an_unnamed_group_can_be_added_and_resumed(way, tmp_path):
 
 @pytest.mark.parametrize(("dtype", "hidden", "table"), [(None, 4.05, 8.05), ("int8", 1.1, 2.1)])
 def test_bytes_of_state_for_a_weight(dtype, hidden, table):
-    model = nn.Sequential(nn.Embedding(9, 256), nn.Linear(256, 256), nn.Linear(256, 9))
+    model = nn.Sequential(nn.Embedding(32, 256), nn.Linear(256, 256), nn.Linear(256, 9))
     train(model, opt := Mars.for_model(model, 0.01, state_dtype=dtype), 1)
     for layer, most in (model[1], hidden), (model[0], table):
         assert sum(x.nbytes for x in opt.state[layer.weight].values()) < most * layer.weight.numel()

@@ -7,8 +7,8 @@ for_model: true
 auto_groups: true
 mars_type: normuon
 lr: 0.016
-betas: [0.95, 0.95]
-gamma: 0.2
+betas: [0.9, 0.95]
+gamma: 0.4
 weight_decay: 0.1
 decay_embeddings: false
 clip_threshold: null

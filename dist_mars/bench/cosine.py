@@ -1,6 +1,6 @@
 """Compares the step under compression, or 8-bit state, with the exact one, on real gradients.
 
-The Hugging Face causal model stays as it is. Copies of some of its matrices are stepped on its gradients.
+The Hugging Face model stays as it is. Copies of some of its matrices are stepped on its gradients.
 """
 
 import argparse

@@ -37,8 +37,16 @@ def param_groups(
 
     Hidden matrices get `mars_type`, with the splits and stacks that can be confirmed. The rest
     gets `adamw`, and embeddings and 1-D tensors no decay. Frozen parameters are left out.
-    `overrides` maps fnmatch patterns of names to options, and a later pattern wins.
     docs/groups.md lists what is recognised.
+
+    Args:
+        model: the model, wrapped or not. Under FSDP2, call this after fully_shard.
+        mars_type: the hidden matrices' rule, such as "normuon".
+        overrides (default None): maps fnmatch patterns of names to options. A later one wins.
+
+    Example:
+        >>> groups = param_groups(model, "muon", overrides={"*.bias": {"lr": 1e-3}})
+        >>> opt = Mars(groups, lr=0.016)
     """
     return grouped((c, c.options | c.override) for c in choices(model, mars_type, overrides))
 

@@ -9,18 +9,29 @@ from accelerate.utils import OPTIMIZER_NAME
 from torch import nn
 from torch.optim import Optimizer
 
+from dist_mars.docstrings import documented
 from dist_mars.integrations import common
 from dist_mars.sharding.optimizer import ShardedMars
 
 
+@documented
 def enable_sharded_mars(
     accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, **flags: Any
 ) -> None:
     """Switches on the hook, and makes `accelerator.save_state` write the whole state.
 
     `load_state` then puts only this rank's shard on its device. Call all three on every rank.
-    `model` and `optimizer` are what `accelerator.prepare` returned. `flags` are those of
-    ShardedMars.register_ddp. With another optimizer it does nothing.
+    With another optimizer it does nothing.
+
+    Args:
+        accelerator: the one that prepared the next two.
+        model: as `accelerator.prepare` returned it.
+        optimizer: likewise.
+        {flags}
+
+    Example:
+        >>> model, opt = accelerator.prepare(model, ShardedMars.for_model(model, lr=0.016))
+        >>> enable_sharded_mars(accelerator, model, opt, compress=True)
     """
     common.checked(flags)
     sharded = unwrapped(optimizer)

@@ -11,6 +11,7 @@ from transformers.trainer import OPTIMIZER_NAME
 
 from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.compat import introspection
+from dist_mars.docstrings import documented
 from dist_mars.integrations import common
 from dist_mars.integrations.accelerate import unwrapped
 from dist_mars.optimizer import Mars
@@ -19,11 +20,19 @@ from dist_mars.sharding.optimizer import ShardedMars
 GRADIENT_EVENTS = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
 
 
+@documented
 class ShardedMarsCallback(TrainerCallback):
     """Switches on the hook, and makes every checkpoint hold the whole state.
 
-    `flags` are those of ShardedMars.register_ddp. In GRADIENT_EVENTS, other callbacks may read
-    gradients in any way. With another optimizer it does nothing.
+    In GRADIENT_EVENTS, other callbacks may read gradients in any way. With an optimizer that is
+    not ours it does nothing.
+
+    Args:
+        {flags}
+
+    Example:
+        >>> optimizers = ShardedMars.for_model(model, lr=0.016), None
+        >>> Trainer(model, args, optimizers=optimizers, callbacks=[ShardedMarsCallback()])
     """
 
     def __init__(self, **flags: Any) -> None:

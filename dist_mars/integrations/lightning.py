@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from dist_mars.docstrings import documented
 from dist_mars.integrations import common
 from dist_mars.sharding import ddp_modules
 from dist_mars.sharding.optimizer import ShardedMars
@@ -57,11 +58,18 @@ class _Requeue:
             self._save_and_requeue(self._signal, None)
 
 
+@documented
 class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
     """Switches on the hook, and moves the save on Slurm's signal to the end of the step.
 
-    `flags` are those of ShardedMars.register_ddp. In GRADIENT_HOOKS, the module and other
-    callbacks may read gradients in any way. With another optimizer it does nothing.
+    In GRADIENT_HOOKS, the module and other callbacks may read gradients in any way. With another
+    optimizer it does nothing.
+
+    Args:
+        {flags}
+
+    Example:
+        >>> lightning.Trainer(strategy="ddp", callbacks=[ShardedMarsCallback(compress=True)])
     """
 
     def __init__(self, **flags: Any) -> None:

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
 from dist_mars.compat import introspection, private
+from dist_mars.docstrings import documented
 from dist_mars.engine.cache import Cache
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
@@ -29,11 +30,20 @@ from dist_mars.sharding.stepping_reducer import refuse_in_backward
 DIFFERENCE = "their parameters or options"
 
 
+@documented
 class ShardedMars(Mars, Joinable):
-    """Mars with its state split evenly over `process_group`, for a model under DDP.
+    """Mars with its state split evenly over the ranks, for a model under DDP.
 
     Build it, step it and load it on every rank. Until there is a process group it is Mars.
-    docs/sharding.md has the modes.
+
+    Args:
+        params: parameters, named parameters or groups, the same on every rank.
+        process_group (default None): DDP's, if that is not the default group.
+        {options}
+
+    Example:
+        >>> opt = ShardedMars.for_model(ddp, lr=0.016)
+        >>> opt.register_ddp(ddp, overlap_gather=True, compress=True)
     """
 
     _given_group: dist.ProcessGroup | None = None
@@ -118,6 +128,7 @@ class ShardedMars(Mars, Joinable):
             self._replicas.check(cache.params, roster.process_group)
         return super()._next_step(cache, settings, scaling)
 
+    @documented
     def register_ddp(
         self,
         ddp: DistributedDataParallel,
@@ -128,14 +139,16 @@ class ShardedMars(Mars, Joinable):
         overlap_gather: bool = False,
         compress: bool = False,
     ) -> None:
-        """Takes over `ddp`'s gradient exchange, so that each rank receives only its rows.
+        """Takes over DDP's gradient exchange, so that each rank receives only its shard.
 
-        After a synced backward `.grad` stands for the mean gradient. With `shard_grads` a rank
-        holds only its rows of it, which is enough for norms, clips and elementwise changes; see
-        gather_grads. With `step_in_backward` the rows are stepped as they arrive, and step() only
-        publishes the new weights. `reduce_dtype` is the type in which gradients travel. With
-        `overlap_gather`, step() returns while the new weights travel, and their users wait. With
-        `compress`, gradients and updates travel in 8 bits, with unbiased noise.
+        Call it on every rank. After a synced backward, `.grad` stands for the mean gradient.
+
+        Args:
+            ddp: the DistributedDataParallel around this optimizer's parameters.
+            {flags}
+
+        Example:
+            >>> ShardedMars(ddp.parameters()).register_ddp(ddp, overlap_gather=True)
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"register_ddp takes a DistributedDataParallel, not {type(ddp)}")
@@ -176,7 +189,11 @@ class ShardedMars(Mars, Joinable):
         self._hook = hook
 
     def unregister_ddp(self) -> None:
-        """Gives the gradients back to DDP, for any optimizer. Call it on every rank."""
+        """Gives the gradients back to DDP, for any optimizer. Call it on every rank.
+
+        Example:
+            >>> opt.unregister_ddp()
+        """
         if self._hook and self._hook.serves(self):
             self._hook.release()
 
@@ -184,24 +201,47 @@ class ShardedMars(Mars, Joinable):
         """Makes each `.grad` the whole mean, which step() then reads. Call it on every rank.
 
         They become plain tensors. With step_in_backward they can be read, but not changed.
+
+        Example:
+            >>> ddp(batch).mean().backward()
+            >>> opt.gather_grads()
+            >>> largest = max(p.grad.max() for p in ddp.parameters())
         """
         if self._reducer is not None:
             self._reducer.grads.gather()
 
     def wait_for_weights(self) -> None:
-        """With overlap_gather, call it before reading a weight through an alias taken earlier."""
+        """With overlap_gather, call it before reading a weight through an alias taken earlier.
+
+        Example:
+            >>> weights = ddp.state_dict()
+            >>> opt.step()
+            >>> opt.wait_for_weights()  # `weights` is now up to date
+        """
         if isinstance(self._roster, ShardedRoster):
             self._roster.wait_for_weights()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Call it on every rank; state_dict() on global rank `to` is then whole, until a step.
+        """Makes state_dict() whole on one rank, until the next step. Call it on every rank.
 
         This is ZeroRedundancyOptimizer's way, which Lightning follows by itself.
+
+        Args:
+            to (default 0): that global rank.
+
+        Example:
+            >>> opt.consolidate_state_dict()
+            >>> if rank == 0:
+            ...     torch.save(opt.state_dict(), "optimizer.pt")
         """
         self._consolidated = self.full_state_dict(to).get("state", {})
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's shard, as DTensors, unless it has been consolidated since the last step."""
+        """This rank's shard, as DTensors, unless it has been consolidated since the last step.
+
+        Example:
+            >>> torch.distributed.checkpoint.save(opt.state_dict(), checkpoint_id="checkpoint")
+        """
         stored = super().state_dict()
         # torch.distributed.checkpoint needs the same form on every rank.
         if self._consolidated and not introspection.in_transfer():

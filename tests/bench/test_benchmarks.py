@@ -100,8 +100,9 @@ def test_cosine(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.multiprocessing, "spawn", forked)
     options = ["--model", str(tmp_path), "--steps", "2", "--out", str(tmp_path)]
     main([*manual.arguments("bench cosine"), *options])
-    adamw, normuon = rows(tmp_path / "cosine.json")
-    assert 0.99 < adamw["mean cosine"] < 1 and 0.9 < normuon["mean cosine"] < 1
+    found = rows(tmp_path / "cosine.json")
+    for row, least in zip(found, (0.99, 0.99, 0.9, 0.9), strict=True):
+        assert least < row["mean cosine"] < 1
 
 
 def test_shapes_are_the_real_models():

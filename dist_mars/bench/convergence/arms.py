@@ -26,7 +26,7 @@ _WITHOUT_MARS = (
 ARMS = {
     "adamw": Arm("optimizer=adamw", (0.002, 0.9), (0.004, 0.9)),
     "muon": _nesterov("optimizer=muon optimizer.momentum={beta1}"),
-    "mars_normuon": Arm("optimizer=mars_normuon", (0.032, 0.95), (0.016, 0.95)),
+    "mars_normuon": Arm("optimizer=mars_normuon", (0.032, 0.9), (0.016, 0.9)),
     "normuon": _nesterov(_WITHOUT_MARS),
     "normuon_unsplit": _nesterov(f"{_WITHOUT_MARS} optimizer.split_fused=false"),
     "muon_split": _nesterov(f"{_WITHOUT_MARS} optimizer.mars_type=muon"),

@@ -78,9 +78,9 @@ def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str 
     try:
         tokenizer = byte_tokenizer() if name == "bytes" else load_tokenizer(name)
     except TrainError as error:
-        if given or "holds no tokenizer" not in str(error):
+        if given or not os.path.isdir(name):  # a run on token files needs none there
             raise TrainError(f"{error}; --tokenizer names another") from None
-        warn(f"{error}, so the export has none; --tokenizer names one")  # a run on token files
+        warn(f"{error}; the export has none, and --tokenizer names one")
 
     pretrained = model.get("pretrained", True)
     cfg = HFConfig("hf", name, model["seq_len"], model["name"], pretrained, model.get("config", {}))

@@ -203,7 +203,7 @@ def test_an_export_that_is_cut_short_anywhere(tmp_path, faults, crash, exists, m
 @pytest.mark.parametrize("crash", [Crash, None], ids=["crash", "full disk"])
 def test_a_save_that_is_cut_short_anywhere(tmp_path, faults, crash):
     def train(name, steps):
-        options = f"steps={steps} schedule.decay=constant checkpoint.keep=1"
+        options = f"steps={steps} schedule.decay=constant checkpoint.keep=1 eval.every=1"
         train_here(tiny(tmp_path, name, *options.split()))
 
     train("first", 1)
