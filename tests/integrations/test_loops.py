@@ -1,4 +1,4 @@
-"""The table in docs/checkpoints.md: a loop of one's own saves on three ranks and resumes on two.
+"""The table in docs/guides/saving.md: a loop of one's own saves on three ranks and resumes on two.
 
 The frameworks' rows are in test_frameworks.py, ZeroRedundancyOptimizer's is in
 test_torch_distributed_optim.py, and the trainer's is in train/test_trainer_ranks.py.
