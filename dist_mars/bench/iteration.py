@@ -1,6 +1,7 @@
 """Times whole iterations of a transformer on local ranks, in each way of sharding."""
 
 import argparse
+import os
 import resource
 import sys
 import time
@@ -8,16 +9,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_mars import Mars, ShardedMars, param_groups
+from dist_mars import Mars, ShardedMars, recipe
 from dist_mars.bench import link, report, timing
 from dist_mars.bench.ranks import on_new_ranks, settle
 from dist_mars.bench.rivals import other_mars
@@ -29,6 +32,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "tiny": dict(vocab_size=256, width=32, layers=1, heads=1),
     "27m": dict(vocab_size=4096, width=512, layers=8, heads=8),
     "gpt2-small": dict(vocab_size=50257, width=768, layers=12, heads=12),
+    "linear": dict(vocab_size=256, width=1024, layers=96, heads=0),  # square matrices alone
 }
 DDP, ZERO, ZERO_TIMM = "DDP, AdamW", "ZeRO, AdamW", "ZeRO, timm Mars"
 FP16 = "DDP, AdamW, fp16 hook"
@@ -61,12 +65,27 @@ def contenders() -> dict[str, tuple[str, Any]]:
     }
 
 
+class _Linear(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        width, tokens = config.width, config.vocab_size
+        self.table = nn.Embedding(tokens, width)
+        self.blocks = nn.ModuleList(nn.Linear(width, width, False) for _ in range(config.layers))
+        self.head = nn.Linear(width, tokens, False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.table(tokens)
+        for block in self.blocks:
+            x = x + block(x) / len(self.blocks)
+        return self.head(x)
+
+
 def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
     """A run of iterations of the contender `name`."""
     way, make = contenders()[name]
     torch.manual_seed(0)
     config = GPTConfig("gpt", "bytes", min(args.tokens, 1024), dropout=0.0, **MODELS[args.model])
-    model: Any = GPT(config).to(args.device)
+    model: Any = (GPT(config) if config.heads else _Linear(config)).to(args.device)
     if way == "fsdp2":
         mesh = init_device_mesh(args.device, (args.ranks,))
         for module in *model.blocks, model:
@@ -77,8 +96,13 @@ def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
         model.register_comm_hook(None, fp16_compress_hook)
     if way == "zero":
         make = partial(ZeroRedundancyOptimizer, optimizer_class=make)
-    ours = name.startswith("dist_mars") and args.mars_type != "adamw"
-    optimizer = make(param_groups(model, args.mars_type) if ours else model.parameters(), lr=1e-4)
+    arguments: dict[str, Any] = {"params": model.parameters()}
+    if name.startswith("dist_mars"):
+        arguments["state_dtype"] = args.state_dtype
+        if args.mars_type != "adamw":  # for_model's, but --clip decides on the clip
+            options = {"state_dtype": args.state_dtype, "max_grad_norm": None}
+            arguments = recipe.arguments(model, args.mars_type, None, options)
+    optimizer = make(**arguments, lr=1e-4)
     if way in HOOKS:
         optimizer.register_ddp(model, **HOOKS[way])
     shape = args.tokens // config.seq_len, config.seq_len
@@ -136,13 +160,14 @@ def time_all(args: argparse.Namespace) -> report.Rows:
 
 def peak_memory(args: argparse.Namespace) -> report.Rows:
     (name,) = args.names
+    before = psutil.Process().memory_info().rss
     job = build(name, args)
-    for _ in range(4):
+    for _ in range(3):
         job()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     peaks = [torch.cuda.max_memory_allocated() if args.device == "cuda" else peak] * args.ranks
     dist.all_gather_object(peaks, peaks[0])
-    return [{"contender": name, "peak MiB on the fullest rank": max(peaks) >> 20}]
+    return [{"contender": name, "peak MiB added on the fullest rank": max(peaks) >> 20}]
 
 
 def trace(args: argparse.Namespace) -> report.Rows:
@@ -185,6 +210,7 @@ def main(argv: list[str]) -> None:
         "--link", type=timing.positive, nargs="+", help="Mbit/s that all ranks share"
     )
     parser.add_argument("--mars-type", choices=MARS_TYPES, default="adamw", help="for the matrices")
+    parser.add_argument("--state-dtype", choices=["bfloat16", "int8"], help="of our optimizers")
     args = parser.parse_args(argv)
     if args.link and args.device == "cuda":
         parser.error("--link needs --device cpu: NCCL does not use the loopback within a node")
@@ -202,6 +228,8 @@ def main(argv: list[str]) -> None:
         parser.error(f"--ranks {args.ranks} is more than the number of GPUs")
     args.out.mkdir(parents=True, exist_ok=True)
 
+    if args.measure == "memory":  # so that a freed tensor leaves the new ranks' resident sets
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     rows: report.Rows = []
     for mbit in args.link or [None]:
         if mbit:
@@ -215,6 +243,7 @@ def main(argv: list[str]) -> None:
         f"{args.threads} thread(s) a rank; AdamW is fused"
         + ", all clip" * args.clip
         + f", ours is {args.mars_type}" * (args.mars_type != "adamw")
+        + f", with {args.state_dtype} state" * bool(args.state_dtype)
         + f"\n{timing.hardware(args.device)}"
         + ", freed memory kept mapped" * (args.measure == "time")
     )

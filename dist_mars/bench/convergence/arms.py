@@ -12,7 +12,8 @@ class Arm:
     adamw_beta1: float | None = None
 
     def start(self, model: str) -> tuple[float, float]:
-        return self.llama if model != "gpt" and self.llama else self.gpt
+        lr, beta1 = self.llama if model != "gpt" and self.llama else self.gpt
+        return lr / 2 if model == "wide_llama" else lr, beta1
 
 
 def _nesterov(overrides: str) -> Arm:

@@ -33,7 +33,9 @@ def be_a_rank(rank, _, command, size, port, log):
 
 @pytest.mark.slow
 def test_the_page_trains_stops_resumes_exports_and_loads(tmp_path, monkeypatch):
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/guides/pretraining.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```\w+\n(.*?)```", (ROOT / "docs/guides/pretraining.md").read_text(), re.DOTALL
+    )
     _install, corpus, recipe, *commands, load = blocks
     start, resume, export = (shlex.split(command)[1:] for command in commands)
     monkeypatch.chdir(tmp_path)
