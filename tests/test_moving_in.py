@@ -55,6 +55,7 @@ def test_an_adamw_run_moves_into_the_recipe():
 
 def test_an_option_on_which_the_stored_groups_differ_stays_and_is_named():
     model = net()
+    model[1].bias.requires_grad_(False)  # AdamW lists it all the same
     named = list(model.named_parameters())
     groups = [{"params": [x for x in named if x[1].ndim == n], "weight_decay": n} for n in (1, 2)]
     adamw, opt = train(model, torch.optim.AdamW(groups)), Mars.for_model(model, 0.5)

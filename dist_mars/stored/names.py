@@ -13,13 +13,15 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrappe
 _MEMBERS = ("params", "param_names")
 
 
-def paired(live: Sequence[Group], stored: Sequence[Group]) -> tuple[list[Group], list[Group]]:
+def paired(live: Sequence[Group], state_dict: Mapping[str, Any]) -> tuple[list[Group], list[Group]]:
     """Both lists of groups, arranged so that their tensors pair up by position."""
-    ours, theirs = list(map(_names, live)), list(map(_names, stored))
+    ours = list(map(_names, live))
     everyone = sorted(name for names in ours for name in names)
     is_known = len(set(everyone)) == sum(len(group["params"]) for group in live)
+    stored = [_trained(g, set(everyone), state_dict["state"]) for g in state_dict["param_groups"]]
+    theirs = list(map(_names, stored))
     if not is_known or everyone != sorted(name for names in theirs for name in names):
-        return list(live), list(stored)
+        return list(live), list(state_dict["param_groups"])
     for group, names in zip(stored, theirs):
         # set_state_dict deals the stored options out to the live groups, by any one member.
         written = {_WRAPPERS.sub("", name) for name in group.get("param_names", names)}
@@ -32,7 +34,7 @@ def paired(live: Sequence[Group], stored: Sequence[Group]) -> tuple[list[Group],
         return list(live), list(stored)
     if all(map(rule_of, stored)):  # another optimizer's, so the rules are the live groups'
         sources = _by_name(stored, theirs)
-        return list(live), [_joined([sources[name] for name in names]) for names in ours]
+        return list(live), [_joined([sources[n] for n in names], g) for g, names in zip(live, ours)]
     if len(live) != len(stored):
         warnings.warn(
             f"the optimizer now has the {len(stored)} groups that were saved, not {len(live)}. "
@@ -55,11 +57,22 @@ def _names(group: Mapping[str, Any]) -> list[str]:
     return [_WRAPPERS.sub("", name) for name in names] if len(names) == len(keys) else []
 
 
+def _trained(group: Group, live: set[str], state: Mapping[Any, Any]) -> Group:
+    """Without the frozen tensors, which an optimizer on all of a model's parameters lists too."""
+    keys, names = group["params"], _names(group)
+    kept = [
+        i for i, n in enumerate(names) if n in live or keys[i] in state or str(keys[i]) in state
+    ]
+    if len(kept) == len(names):
+        return group
+    return group | {"params": [keys[i] for i in kept], "param_names": [names[i] for i in kept]}
+
+
 def _by_name(groups: Sequence[Group], names: list[list[str]]) -> dict[str, tuple[Group, int]]:
     return {name: (group, i) for group, own in zip(groups, names) for i, name in enumerate(own)}
 
 
-def _joined(members: list[tuple[Group, int]]) -> Group:
+def _joined(members: list[tuple[Group, int]], live: Group) -> Group:
     """One stored group for these tensors, with the options on which their own groups agree."""
     first = members[0][0] if members else {}
     options = {key: value for key, value in first.items() if key not in _MEMBERS}
@@ -70,4 +83,5 @@ def _joined(members: list[tuple[Group, int]]) -> Group:
             stacklevel=2,
         )
     agreed = {key: value for key, value in options.items() if key not in differing}
+    agreed |= {key: live[key] for key in differing if key in live}
     return agreed | {"params": [group["params"][i] for group, i in members]}

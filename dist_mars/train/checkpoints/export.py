@@ -83,7 +83,8 @@ def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str 
         warn(f"{error}; the export has none, and --tokenizer names one")
 
     pretrained = model.get("pretrained", True)
-    cfg = HFConfig("hf", name, model["seq_len"], model["name"], pretrained, model.get("config", {}))
+    values = model.get("config", {})
+    cfg = HFConfig("hf", name, model["seq_len"], model.get("name"), pretrained, values)
     if manifest.model_files:
         for file, text in manifest.model_files.items():
             (out / file).write_text(text, "utf-8")

@@ -31,7 +31,20 @@ CONFIG_KEYS = {"run_dir", "max_skipped_in_a_row", "schedule", "checkpoint", "opt
 
 def run_config(overrides: list[str]) -> Config:
     """The config of this command, over that of the run which it resumes or branches from."""
-    return load_config(overrides, stored_config)
+    runs = []
+
+    def stored_in(run: str) -> dict[str, Any] | None:
+        if stored := stored_config(run):
+            runs.append(run)
+        return stored
+
+    try:
+        return load_config(overrides, stored_in)
+    except TrainError as error:
+        if not runs:
+            raise
+        origin = f"the keys left out come from the newest manifest.json in {runs[0]}"
+        raise TrainError(f"{error} ({origin})") from None
 
 
 def stored_config(run: str | None) -> dict[str, Any] | None:

@@ -78,5 +78,5 @@ def _stored_note(entry: Path) -> Any:
     try:
         note = json.loads(entry.with_suffix(".json").read_text())
         return note if "bytes" not in note or entry.stat().st_size == note["bytes"] else None
-    except (OSError, ValueError):
+    except (OSError, ValueError, TypeError):
         return None  # absent or damaged: make it again
