@@ -363,15 +363,14 @@ def test_format_version_2_opens_whole(case):
 @pytest.mark.parametrize("mars_type", ["adamw", "adamax"])
 def test_a_column_whose_gradient_stops_spares_its_neighbours(kernel, mars_type):
     device, select = kernel
-    options = dict(lr=1e-3, betas=(0.99, 0.01), eps=1e-12, mars_type=mars_type)
-    moments = []
+    options, steps = dict(betas=(0.9, 0.2), eps=1e-12, mars_type=mars_type), []
     for extra in dict(state_dtype="torch.int8", **select), {}:
         p = torch.zeros(32, 128, device=device)
         optimizer = Mars([p], **options, **extra)
         torch.manual_seed(0)
-        for step in range(8):
-            p.grad = torch.randn(32, 128).sign().to(device) * 1e-3
+        for step in range(16):
+            p.grad, before = torch.randn(32, 128).sign().to(device) * 1e-3, p.clone()
             p.grad[:, 0] *= step < 2
             optimizer.step()
-        moments.append(decoded(optimizer.state[p])["exp_avg"])
-    assert (moments[0] - moments[1]).norm() < 0.5 * moments[1].norm()
+        steps.append((p - before)[:, 1:])
+    assert (steps[0] - steps[1]).norm() < 0.3 * steps[1].norm()

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, is_dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
@@ -57,6 +57,9 @@ def load_config(
     quoted = [_prepare(override, folders) for override in overrides]
     try:
         composed = _compose(quoted, folders)
+        for name in (field.name for field in fields(Config) if is_dataclass(field.type)):
+            if not isinstance(composed.get(name), DictConfig):
+                raise TrainError(f"{name} is a group of keys, but the config gives it none")
         typed = None
         for key in ("run_dir", "branch_from"):
             if composed[key] is not None and (stored := stored_in(str(composed[key]))):

@@ -56,6 +56,8 @@ class UsersFiles(FileConfigSource):
             config, header = OmegaConf.create(text), self._get_header_dict(text)
         except (ValueError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
             raise _unreadable(path, error) from None
+        if config_path.startswith("recipe/"):  # Hydra would miss its header after a `---`
+            header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 

@@ -138,3 +138,13 @@ def test_yaml_that_will_not_do_is_one_line(tmp_path, text, cause):
     (tmp_path / "model/mine.yaml").write_bytes(text.encode("cp1252"))
     with pytest.raises(TrainError, match=rf"^[^\n]*mine\.yaml[^\n]*{cause}[^\n]*$"):
         load_config(["-cd", str(tmp_path), "model=mine"])
+
+
+def test_a_recipe_needs_no_header_and_an_empty_group_is_named(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text("---\ndefaults:\n- override /optimizer: muon\nsteps: 7")
+    cfg = load_config(["-cd", str(tmp_path), "recipe=mine"])
+    assert (cfg.steps, cfg.optimizer.kind) == (7, "muon")
+    (tmp_path / "recipe/mine.yaml").write_text("optimizer:\n")
+    with pytest.raises(TrainError, match="optimizer is a group of keys"):
+        load_config(["-cd", str(tmp_path), "recipe=mine"])
