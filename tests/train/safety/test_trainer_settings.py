@@ -142,7 +142,9 @@ def test_yaml_that_will_not_do_is_one_line(tmp_path, text, cause):
 
 def test_a_recipe_needs_no_header_and_an_empty_group_is_named(tmp_path):
     (tmp_path / "recipe").mkdir()
-    (tmp_path / "recipe/mine.yaml").write_text("---\ndefaults:\n- override /optimizer: muon\nsteps: 7")
+    (tmp_path / "recipe/mine.yaml").write_text(
+        "---\ndefaults:\n- override /optimizer: muon\nsteps: 7"
+    )
     cfg = load_config(["-cd", str(tmp_path), "recipe=mine"])
     assert (cfg.steps, cfg.optimizer.kind) == (7, "muon")
     (tmp_path / "recipe/mine.yaml").write_text("optimizer:\n")
