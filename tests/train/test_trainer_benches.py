@@ -83,7 +83,8 @@ def test_convergence_reports_and_resumes(tmp_path, capsys):
     out = tmp_path / "out"
     options = ["--arms=muon,mars", "--beta1=0.9", "--seeds=2", "--workers=1", f"--out={out}"]
     command = [
-        *manual.arguments("bench convergence --arms=mars"),
+        *manual.arguments("bench convergence"),
+        "--models=gpt",
         *options,
         *tiny(tmp_path, "unused"),
     ]
@@ -107,7 +108,8 @@ def test_convergence_reports_and_resumes(tmp_path, capsys):
 
 
 def test_the_manuals_studies_name_arms_and_options_that_exist():
-    for words in manual.commands(manual.ROOT / "docs/convergence.md"):
+    commands = manual.commands(manual.ROOT / "docs/convergence.md")
+    for words in (words for words in commands if words[2] == "convergence"):
         args = _parser().parse_intermixed_args(words[3:])
         for arm in args.arms:
             load_config(Run("gpt", arm, 0.1, 0.9, 0).overrides(args.overrides))
