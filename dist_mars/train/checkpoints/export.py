@@ -99,6 +99,8 @@ def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str 
             config.eos_token_id = tokenizer.eos_token_id
     # save_pretrained refuses some settings for generation that published models have.
     lm.generation_config = type(generation)()
+    if lm.config.output_attentions:  # it refuses that too, beside any other attention
+        lm.set_attn_implementation("eager")
     lm.save_pretrained(out)
     generation.to_json_file(out / "generation_config.json")
     if tokenizer is not None:

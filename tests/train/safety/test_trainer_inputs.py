@@ -128,7 +128,7 @@ def test_only_the_user_may_add_or_drop_layers(tmp_path, base, layers):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_an_export_has_the_runs_logits_whatever_its_configs_say(tmp_path, base, strategy):
-    edit(tmp_path / "base/config.json", tie_word_embeddings=True)
+    edit(tmp_path / "base/config.json", tie_word_embeddings=True, output_attentions=True)
     edit(tmp_path / "base/generation_config.json", temperature=0.6, do_sample=False)
     train_here(tuning(tmp_path, "optimizer.lr=0", f"strategy={strategy}"))
     export(str(tmp_path / "run"), tmp_path / "out")
