@@ -60,6 +60,8 @@ def test_each_rule_of_each_group_has_a_line():
         "sends       nothing, beside what the model's wrapper sends",
     ]
     assert not optimizer.state
+    folded = Mars([net.up.weight], mars_type="muon", clip_threshold=None, keep_last_grad=False)
+    assert "muon, gamma=0.025," in folded.summary()
 
 
 CASES = [
