@@ -17,15 +17,16 @@ def paired(live: Sequence[Group], state_dict: Mapping[str, Any]) -> tuple[list[G
     """Both lists of groups, arranged so that their tensors pair up by position."""
     ours = list(map(_names, live))
     everyone = sorted(name for names in ours for name in names)
-    is_known = len(set(everyone)) == sum(len(group["params"]) for group in live)
-    stored = [_trained(g, set(everyone), state_dict["state"]) for g in state_dict["param_groups"]]
+    known = set(everyone)
+    is_known = len(known) == sum(len(group["params"]) for group in live)
+    stored = [_trained(g, known, state_dict["state"]) for g in state_dict["param_groups"]]
     theirs = list(map(_names, stored))
     if not is_known or everyone != sorted(name for names in theirs for name in names):
         return list(live), list(state_dict["param_groups"])
     for group, names in zip(stored, theirs):
         # set_state_dict deals the stored options out to the live groups, by any one member.
         written = {_WRAPPERS.sub("", name) for name in group.get("param_names", names)}
-        if written != set(names) and written <= set(everyone):
+        if written != set(names) and written <= known:
             raise ValueError(
                 f"{min(written ^ set(names))} was saved in another group. Convert the checkpoint "
                 "with dcp_to_torch_save, and give its state to load_state_dict"
