@@ -17,7 +17,7 @@ from dist_mars.train.errors import TrainError
 
 GPT = "model.width=4 model.heads=2 model.layers=1"
 OWN = "model=custom model._target_=own_models.Unusual"
-# The archive has step 3 of each on two ranks, and the losses and weights that followed.
+# The archives have step 3 of each on two ranks, and the losses and weights that followed.
 RUNS = {
     "mars_muon": f"{GPT} optimizer=mars_muon",
     "mars_normuon": f"{GPT} optimizer=mars_normuon",
@@ -26,13 +26,15 @@ RUNS = {
     ),
     "own_mars_normuon": f"{OWN} optimizer=mars_normuon",
     "own_muon": f"{OWN} optimizer=muon",
+    "recipe": f"{GPT} optimizer=mars_normuon",  # release 83dd8d1's; the others are b243890's
 }
 
 
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resumed")
-    shutil.unpack_archive(Path(__file__).with_name("checkpoints_b243890.zip"), folder)
+    for archive in Path(__file__).parent.glob("checkpoints_*.zip"):
+        shutil.unpack_archive(archive, folder)
     ranks.run(2, train_all, [with_model(folder, name, run) for name, run in RUNS.items()])
     return folder
 
