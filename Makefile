@@ -2,7 +2,7 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNEL := setup.py $(wildcard dist_mars/kernels/*.cpp dist_mars/kernels/*.h)
+KERNEL := setup.py $(wildcard dist_mars/*/*.cpp dist_mars/kernels/*.h)
 
 .PHONY: train test test-fast test-torch gpu-check
 

@@ -32,8 +32,8 @@ setup(
     ext_modules=[
         Extension(
             f"dist_mars.kernels._cpu_{name}",
-            ["dist_mars/kernels/cpu.cpp", "dist_mars/kernels/wire.cpp"],
-            depends=["dist_mars/kernels/lanes.h", "dist_mars/kernels/codes.h"],
+            ["dist_mars/kernels/cpu.cpp", "dist_mars/comm/quantizer.cpp"],
+            depends=["dist_mars/kernels/lanes.h", "dist_mars/kernels/quantization.h"],
             extra_compile_args=[*FLAGS, *flags, "-fopenmp"],
             extra_link_args=["-fopenmp"],
             optional=True,

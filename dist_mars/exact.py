@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from dist_mars.algorithm.clip import SCALE, USED
-from dist_mars.algorithm.codes import encoded_last_grad, is_coded
 from dist_mars.algorithm.precision import compute_dtype
+from dist_mars.algorithm.quantization import is_quantized, quantize_last_grad
 from dist_mars.compat.private import local
-from dist_mars.engine.cache import Cache
+from dist_mars.engine.plan import Cache
 from dist_mars.engine.step import Step, Tally
 from dist_mars.kernels.dispatch import Dispatch
 
@@ -68,8 +68,8 @@ def with_last_grads(step: Step) -> Dispatch:
             factor = scale.to(grad.device) * rule.sign * (state["step"] > 0)
             last.copy_(grad.to(compute_dtype(tensor.weight)) * factor)
         held = {"last_grad": last}
-        if is_coded(state):
-            held = encoded_last_grad(last, state["exp_avg_scales"].dim() - 1)
+        if is_quantized(state):
+            held = quantize_last_grad(last, state["exp_avg_scales"].dim() - 1)
         tensors.append(replace(tensor, state=state | held))
     step.kernels.release()
     return Dispatch(tensors)

@@ -11,15 +11,15 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
-from dist_mars.engine.cache import Cache
+from dist_mars.engine.plan import Cache
 from dist_mars.engine.scripted import scripted_step
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Step
-from dist_mars.kernels.strides import is_dense
-from dist_mars.kernels.upload import refuse_set_up_under_capture
 from dist_mars.options import Options, checked_as_new, read_options, refuse_for_part_of_model
-from dist_mars.stored.convert import conform
+from dist_mars.primitives.strides import is_dense
+from dist_mars.primitives.upload import refuse_set_up_under_capture
+from dist_mars.state_dict.convert import conform
 
 # torch's DDP hooks call `step` from the threads that complete their collectives.
 _LOCK = threading.Lock()

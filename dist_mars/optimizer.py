@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dist_mars import exact, recipe
+from dist_mars.comm.agreement import together
 from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
-from dist_mars.engine.cache import Cache
 from dist_mars.engine.comm import ALONE
+from dist_mars.engine.plan import Cache
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.groups import Overrides
 from dist_mars.kernels import select
-from dist_mars.kernels.upload import capturing
-from dist_mars.mesh.agreement import together
 from dist_mars.options import DEFAULTS, LATER_OPTIONS, checked_as_new, with_options
+from dist_mars.primitives.upload import capturing
 from dist_mars.roster import Roster
-from dist_mars.stored import read, write
-from dist_mars.stored.format import drop_later_defaults, upgraded
-from dist_mars.stored.write import ShardOfState
+from dist_mars.state_dict import read, write
+from dist_mars.state_dict.format import drop_later_defaults, upgraded
+from dist_mars.state_dict.write import ShardOfState
 
 Closure = Callable[[], Any]
 M = TypeVar("M", bound="Mars")
@@ -140,7 +140,7 @@ class Mars(Optimizer):
         settings, names = self._roster.structure(self.param_groups), set()
         with torch.no_grad():
             for shard, group in self._roster.shards(settings):
-                o, coded = settings.groups[group], settings.wants_codes(shard.param, group)
+                o, coded = settings.groups[group], settings.quantizes_state(shard.param, group)
                 names.add(select.choose(shard.weight, o.foreach, o.fused, coded).name)
         return "+".join(sorted(names))
 

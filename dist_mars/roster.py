@@ -9,22 +9,22 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from dist_mars.algorithm.preconditioners import is_elementwise
-from dist_mars.algorithm.state import CODED_DTYPES
+from dist_mars.algorithm.state import QUANTIZED_DTYPES
 from dist_mars.compat import private
 from dist_mars.engine import summary
-from dist_mars.engine.cache import Cache, State
 from dist_mars.engine.comm import ALONE
+from dist_mars.engine.plan import Cache, State
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.kernels.dispatch import SPARSE
-from dist_mars.kernels.upload import refuse_set_up_under_capture
 from dist_mars.mesh.comm import comm_of
-from dist_mars.mesh.shard import MeshShard
+from dist_mars.mesh.shard import DTensorShard
 from dist_mars.mesh.traffic import matrix_bytes
 from dist_mars.options import as_floats, read_options, refuse_for_part_of_model
-from dist_mars.stored.convert import conform, conformed, is_cut_otherwise, on_mesh_of
-from dist_mars.stored.write import Saves, gathered
+from dist_mars.primitives.upload import refuse_set_up_under_capture
+from dist_mars.state_dict.convert import conform, conformed, is_cut_otherwise, on_mesh_of
+from dist_mars.state_dict.write import Saves, gathered
 
 # These concern a step as a whole, so all groups must agree on them.
 WHOLE_STEP_OPTIONS = ("max_grad_norm", "exact", "differentiable")
@@ -48,7 +48,7 @@ class Roster:
         """Each parameter's, with its group's index."""
         for index, group in enumerate(self.groups):
             for param in group["params"]:
-                yield self.shard_of(param, settings.wants_codes(param, index)), index
+                yield self.shard_of(param, settings.quantizes_state(param, index)), index
 
     def settings(self, groups: Sequence[dict[str, Any]]) -> Settings:
         for name in WHOLE_STEP_OPTIONS:
@@ -79,7 +79,7 @@ class Roster:
         self.drop_cache()  # frees the old buffers before new ones are made
         indices = [i for i, group in enumerate(self.groups) for _ in group["params"]]
         params, groups = [params[i] for i in members], [indices[i] for i in members]
-        shards = self.lay_out(params, list(map(settings.wants_codes, params, groups)))
+        shards = self.lay_out(params, list(map(settings.quantizes_state, params, groups)))
         self.recut_state(settings)
         for position, group, shard in zip(members, groups, shards):
             refuse_set_up_under_capture(shard.param.device)
@@ -106,7 +106,7 @@ class Roster:
             for i, (shard, group) in enumerate(self.shards(settings)):
                 entry = self.state.get(shard.param, {})
                 if is_cut_otherwise(entry, shard):
-                    if any(key in CODED_DTYPES for key in entry) != settings.wants_codes(
+                    if any(key in QUANTIZED_DTYPES for key in entry) != settings.quantizes_state(
                         shard.param, group
                     ):
                         raise RuntimeError(
@@ -170,7 +170,7 @@ class Roster:
 
     def shard_of(self, param: Tensor, coded: bool) -> Shard:
         """`coded` asks for a cut that spares the blocks of 8-bit state, where there is a choice."""
-        return MeshShard.of(param) if isinstance(param, DTensor) else Shard(param, param)
+        return DTensorShard.of(param) if isinstance(param, DTensor) else Shard(param, param)
 
     def lay_out(self, params: Sequence[Tensor], coded: Sequence[bool]) -> Sequence[Shard]:
         """The shards to step from now on."""
@@ -184,12 +184,12 @@ class Roster:
         grads = [param.grad for param in cache.params]
         if cache.comm is not ALONE:
             for i, (shard, grad) in enumerate(zip(cache.shards, grads)):
-                if grad is not None and isinstance(shard, MeshShard):
+                if grad is not None and isinstance(shard, DTensorShard):
                     grads[i] = self.part_of(grad, shard)
         self.fetch_weights()
         return Step(cache.kernels, grads, settings, cache.comm, scaling)
 
-    def part_of(self, grad: Tensor, shard: MeshShard) -> Tensor:
+    def part_of(self, grad: Tensor, shard: DTensorShard) -> Tensor:
         if grad.layout is not torch.strided:
             raise RuntimeError(SPARSE)
         return shard.gradient(grad)

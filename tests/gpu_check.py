@@ -18,9 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "runs" / "gpu-check"
 BENCH = f"-m dist_mars.cli bench {{}} --device cuda --out {OUT.relative_to(ROOT)}"
 # Some of the other tests' files import Hydra and the frameworks.
-TESTS = "tests/kernels tests/algorithm tests/sharding/test_int8_ranks.py " + " ".join(
-    f"tests/test_{name}.py" for name in ("cuda", "torch_optim", "exact", "checkpoints")
-)
+TESTS = "tests/algorithm tests/comm tests/kernels tests/optimizer tests/sharding tests/state_dict"
 # The GiB that a part needs. A step takes 36 bytes a parameter; an iteration builds every set-up.
 STEPS = {"gpt2-xl": 56, "gpt2-large": 28, "gpt2-medium": 13}
 ITERATIONS = {"gpt2-small": 52, "27m": 0}

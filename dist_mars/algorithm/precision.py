@@ -6,6 +6,8 @@ lanes.h and triton_tiles.py do the same bit for bit.
 import torch
 from torch import Tensor
 
+from dist_mars.primitives.hashing import hashed
+
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
     return torch.float64 if weight.dtype == torch.float64 else torch.float32
@@ -58,14 +60,6 @@ def noise_for(weight: Tensor, place: list[int], step: Tensor) -> Tensor:
     x = x + torch.div(i, outer_run, rounding_mode="floor") * outer_gap
     x = hashed(x + step.long() * 0x61C88647)
     return x.as_strided(weight.shape, torch.empty_like(weight).stride())
-
-
-def hashed(x: Tensor) -> Tensor:
-    """32 random bits from the low 32 of each int64."""
-    x = x & 0xFFFFFFFF
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
-    return x ^ (x >> 15)
 
 
 def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from dist_mars.algorithm.codes import divisor_floor
 from dist_mars.algorithm.preconditioners import is_elementwise
+from dist_mars.algorithm.quantization import divisor_floor
 from dist_mars.options import Options
 
 
@@ -14,7 +14,7 @@ class Rule(NamedTuple):
 
     kind: str  # a mars_type
     corrected: bool  # against a last_grad; False for the 1-D fallback and for keep_last_grad=False
-    folded: bool  # the state has `momentum`, which is m - fold * g, in place of `exp_avg`
+    single_buffer: bool  # the state has `momentum`, which is m - fold * g, in place of `exp_avg`
     correct_first_step: bool
     caution: bool
     cautious_decay: bool
@@ -50,8 +50,8 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
             betas = betas_1d
         if decay_1d is not None:
             decay = decay_1d
-    folded = not o.keep_last_grad and kind not in ["adamw", "adamax"]
-    read = clip < float("inf") or (corrected and not folded and o.gamma > 0)
+    single_buffer = not o.keep_last_grad and kind not in ["adamw", "adamax"]
+    read = clip < float("inf") or (corrected and not single_buffer and o.gamma > 0)
     if not o.keep_last_grad and read:  # outside TorchScript, the options' check comes first
         raise ValueError("keep_last_grad=False needs clip_threshold=None, and no corrected divisor")
     state_dtype, floor = o.state_dtype, 0.0
@@ -60,7 +60,7 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
     return Rule(
         kind=kind,
         corrected=corrected and o.keep_last_grad,
-        folded=folded,
+        single_buffer=single_buffer,
         correct_first_step=o.correct_first_step,
         caution=o.caution,
         cautious_decay=o.cautious_decay,
@@ -68,7 +68,7 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
         skip_nonfinite=o.skip_nonfinite,
         sign=-1.0 if o.maximize else 1.0,
         k=o.gamma * betas[0] / (1.0 - betas[0]) if corrected else 0.0,
-        fold=o.gamma if folded else 0.0,
+        fold=o.gamma if single_buffer else 0.0,
         clip=clip,
         beta1=betas[0],
         beta2=betas[1],

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.codes import is_worth_coding, scales_shape
 from dist_mars.algorithm.preconditioners import preconditioner_for, row_sq_shape, stack_dims
 from dist_mars.algorithm.rule import BLANK_RULE, Rule
 from dist_mars.options import Options
+from dist_mars.primitives.blocks import is_worth_quantizing, scales_shape
 
 
 class Buffer(NamedTuple):
@@ -34,8 +34,8 @@ def _declared(
     full = torch.float32 if short else weight
     remainder = torch.int16 if weight == torch.bfloat16 else torch.float32
     return [
-        Buffer("exp_avg", moments, not rule.folded, "m"),
-        Buffer("momentum", moments, rule.folded, "m", fold=rule.fold),
+        Buffer("exp_avg", moments, not rule.single_buffer, "m"),
+        Buffer("momentum", moments, rule.single_buffer, "m", fold=rule.fold),
         Buffer("exp_avg_sq", moments, rule.kind == "adamw", "v"),
         Buffer("exp_inf", moments, rule.kind == "adamax", "v"),
         Buffer("max_exp_avg_sq", moments, rule.amsgrad, "max_v"),
@@ -66,7 +66,7 @@ def _moments_dtype(param: Tensor, state_dtype: torch.dtype | None) -> torch.dtyp
         return torch.float32 if narrow else param.dtype
     if not narrow:
         raise ValueError("state_dtype needs fp32, bf16 or fp16 weights")
-    if state_dtype == torch.int8 and not is_worth_coding(list(param.shape)):
+    if state_dtype == torch.int8 and not is_worth_quantizing(list(param.shape)):
         return torch.float32
     return state_dtype
 
@@ -88,9 +88,9 @@ _ALL = [
     for held in _as_held(buffer, [1, 1])
 ]
 COLUMN_OF = {buffer.key: buffer.column for buffer in _ALL}
-CODED_DTYPES = {b.key: b.dtype for b in _ALL if b.key.endswith(("_codes", "_scales"))}
+QUANTIZED_DTYPES = {b.key: b.dtype for b in _ALL if b.key.endswith(("_codes", "_scales"))}
 
-FOLDED_KEYS = frozenset(key for key in COLUMN_OF if key.startswith("momentum"))
+SINGLE_BUFFER_KEYS = frozenset(key for key in COLUMN_OF if key.startswith("momentum"))
 FIRST_MOMENTS = [key for key, column in COLUMN_OF.items() if column == "m"]
 
 
@@ -99,7 +99,7 @@ def kernel_key(key: str) -> str:
     return key.replace("momentum", "exp_avg")
 
 
-def divisors() -> list[str]:
+def second_moment_keys() -> list[str]:
     """The buffers that the momentum is divided by."""
     return ["exp_avg_sq", "exp_inf"]
 
@@ -112,8 +112,3 @@ def plain_key(key: str) -> str:
 def new_step(weight: Tensor) -> Tensor:
     """The counter lives beside the weight, so that a GPU can skip a step without the host."""
     return torch.zeros((), dtype=torch.float32, device=weight.device)
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """A complex tensor is stepped as its real and imaginary parts, as in torch.optim."""
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dist_mars.algorithm import preconditioners
 from dist_mars.algorithm.clip import factors
-from dist_mars.algorithm.codes import decoded, encoded, is_coded
 from dist_mars.algorithm.precision import (
     compute_dtype,
     master_weight,
@@ -17,6 +16,7 @@ from dist_mars.algorithm.precision import (
     round_stochastically,
     split_weight,
 )
+from dist_mars.algorithm.quantization import dequantize, is_quantized, quantize
 from dist_mars.algorithm.rule import Rule
 
 
@@ -40,7 +40,7 @@ def momentum(
     c = g
     if rule.corrected:
         c = (g + k.to(p.dtype) * (g - _read(state["last_grad"], p))) * clip.to(p.dtype)
-    elif rule.folded:  # the last gradient's share is in the stored momentum already
+    elif rule.single_buffer:  # the last gradient's share is in the stored momentum already
         c = g * (1 + k.to(p.dtype))
     if rule.l2 != 0.0:
         c = c + rule.l2 * p
@@ -50,7 +50,7 @@ def momentum(
 def count(
     weight: Tensor, grad: Tensor, state: dict[str, Tensor], rule: Rule, sums: Tensor, numel: int
 ) -> Tensor:
-    g, _, m = momentum(_master(weight, state), grad, decoded(state), rule, sums, numel)
+    g, _, m = momentum(_master(weight, state), grad, dequantize(state), rule, sums, numel)
     return (m * g > 0).sum()
 
 
@@ -65,11 +65,11 @@ def apply(
     guarded: bool,
 ) -> None:
     _, _, _, used, _, agree = sums.unbind(-1)
-    state = decoded(state)
+    state = dequantize(state)
     t = state["step"].double() + 1
     p = _master(weight, state)
     g, c, m = momentum(p, grad, state, rule, sums, numel)
-    new = {"step": t, "exp_avg": m - rule.fold * g if rule.folded else m}
+    new = {"step": t, "exp_avg": m - rule.fold * g if rule.single_buffer else m}
     if rule.corrected:
         new["last_grad"] = g
     if rule.caution:
@@ -98,8 +98,8 @@ def apply(
 
 def matrix_momentum(state: dict[str, Tensor], grad: Tensor, rule: Rule, sums: Tensor) -> Tensor:
     """After `apply`, what a matrix type starts from. Its normalisation cancels caution's mean."""
-    m = decoded(state)["exp_avg"]
-    if rule.folded:
+    m = dequantize(state)["exp_avg"]
+    if rule.single_buffer:
         _, _, _, _, scale, _ = sums.unbind(-1)
         real = torch.promote_types(m.dtype, torch.float32)
         m = m.to(real) + rule.fold * (grad.to(real) * (scale * rule.sign).to(real))
@@ -146,9 +146,9 @@ def store_state(
     used: Tensor | None,
 ) -> None:
     noise: Tensor | None = None
-    if is_coded(state):
+    if is_quantized(state):
         dim = state["exp_avg_scales"].dim() - 1
-        new = encoded(new, dim, noise_for(state["exp_avg_codes"], place, new["step"]), rule.floor)
+        new = quantize(new, dim, noise_for(state["exp_avg_codes"], place, new["step"]), rule.floor)
     elif state["exp_avg"].dtype == torch.bfloat16:
         noise = noise_for(state["exp_avg"], place, new["step"])
     for name, value in new.items():

@@ -5,17 +5,17 @@ from torch import Tensor
 
 from dist_mars.algorithm import preconditioners, update
 from dist_mars.algorithm.clip import apply_limits, global_norm
-from dist_mars.algorithm.codes import decoded
+from dist_mars.algorithm.quantization import dequantize
 from dist_mars.algorithm.rule import Rule, rule_for
 from dist_mars.algorithm.state import (
     Buffer,
-    as_real,
-    divisors,
     kernel_key,
     needed_buffers,
     new_step,
+    second_moment_keys,
 )
 from dist_mars.options import Options
+from dist_mars.primitives.strides import as_real
 
 
 def scripted_step(
@@ -41,7 +41,7 @@ def scripted_step(
                 state[param][buffer.key] = torch.zeros_like(like, dtype=buffer.dtype)
             entry[kernel_key(buffer.key)] = as_real(state[param][buffer.key])
         entries.append(entry)
-        row = update.measure(as_real(grads[i]), decoded(entry).get("last_grad"))
+        row = update.measure(as_real(grads[i]), dequantize(entry).get("last_grad"))
         rows.append(row.to(params[0].device))
 
     skip = torch.full([len(rows)], o.skip_nonfinite, dtype=torch.bool, device=params[0].device)
@@ -52,9 +52,9 @@ def scripted_step(
 
 
 def _lacks_divisor(entry: dict[str, Tensor], buffers: list[Buffer]) -> bool:
-    """Such a tensor starts afresh, as in stored/convert.py."""
+    """Such a tensor starts afresh, as in state_dict/convert.py."""
     for buffer in buffers:
-        if buffer.key.replace("_codes", "") in divisors() and buffer.key not in entry:
+        if buffer.key.replace("_codes", "") in second_moment_keys() and buffer.key not in entry:
             return True
     return False
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.codes import is_worth_coding
 from dist_mars.algorithm.preconditioners import is_elementwise, parts_of, preconditioner_for
 from dist_mars.algorithm.rule import Rule, rule_for
 from dist_mars.algorithm.state import Buffer, needed_buffers
 from dist_mars.compat import private
 from dist_mars.engine.shard import Shard
 from dist_mars.options import Options
+from dist_mars.primitives.blocks import is_worth_quantizing
 
 
 class Settings:
@@ -33,7 +33,7 @@ class Settings:
         """All that decides on buffers and kernels. The other options are free to change."""
         return (
             self.exact,
-            [(rule.kind, rule.corrected, rule.folded, rule.amsgrad) for rule in self.rules],
+            [(rule.kind, rule.corrected, rule.single_buffer, rule.amsgrad) for rule in self.rules],
             [(o.state_dtype, o.foreach, o.fused) for o in self.groups],
             [(o.stacked, o.split_sizes, o.split_dim, o.transposed) for o in self.groups],
         )
@@ -41,8 +41,10 @@ class Settings:
     def rule_index(self, param: Tensor, group: int) -> int:
         return 2 * group + (param.dim() >= 2)
 
-    def wants_codes(self, param: Tensor, group: int) -> bool:
-        return self.groups[group].state_dtype == torch.int8 and is_worth_coding(list(param.shape))
+    def quantizes_state(self, param: Tensor, group: int) -> bool:
+        return self.groups[group].state_dtype == torch.int8 and is_worth_quantizing(
+            list(param.shape)
+        )
 
     def buffers(self, shard: Shard, group: int) -> list[Buffer]:
         param, options = shard.param, self.groups[group]
@@ -52,7 +54,7 @@ class Settings:
         if param.is_complex() and (not is_elementwise(rule.kind) or param.element_size() < 8):
             raise ValueError(f"mars_type={rule.kind!r} cannot step {param.dtype} parameters")
         self.check_splits([param], group)
-        if self.wants_codes(param, group) and shard.cuts_blocks():
+        if self.quantizes_state(param, group) and shard.cuts_blocks():
             options = options._replace(state_dtype=torch.bfloat16)
         return needed_buffers(param, rule, options, self.exact)
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from dist_mars.algorithm.clip import AGREE, GG, USED, apply_limits, global_norm
+from dist_mars.engine.batches import move_along_stacks, stack_momenta, turns
 from dist_mars.engine.comm import ALONE, Comm
 from dist_mars.engine.settings import Settings
-from dist_mars.engine.stacks import move_along_stacks, stack_momenta, turns
 from dist_mars.kernels.dispatch import Dispatch
-from dist_mars.kernels.upload import capturing, upload
+from dist_mars.primitives.upload import capturing, upload
 
 PHASES = ("measure", "reduce", "apply", "precondition")
 

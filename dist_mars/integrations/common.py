@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dist_mars.comm.agreement import gather_objects
 from dist_mars.compat import private
-from dist_mars.mesh.agreement import gather_objects
 from dist_mars.sharding.hook import hook_of
 from dist_mars.sharding.optimizer import ShardedMars
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_mars.algorithm.clip import COLUMNS
-from dist_mars.algorithm.codes import is_coded
+from dist_mars.algorithm.quantization import is_quantized
 from dist_mars.algorithm.rule import Rule
 
 
@@ -33,7 +33,7 @@ class Operands:
     @property
     def moments_dtype(self) -> torch.dtype:
         """8-bit state counts as the fp32 that it is decoded to, and shares a kernel with that."""
-        return torch.float32 if is_coded(self.state) else self.state["exp_avg"].dtype
+        return torch.float32 if is_quantized(self.state) else self.state["exp_avg"].dtype
 
 
 class Kernel(ABC):

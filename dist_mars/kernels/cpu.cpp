@@ -5,7 +5,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "codes.h"
+#include "quantization.h"
 #include "lanes.h"
 
 namespace {
@@ -23,7 +23,7 @@ struct Operands {
     int64_t size, span, whole_size, offset, run, gap, outer_run, outer_gap, rule, first_chunk;
 };
 struct Rule {
-    double kind, corrected, folded, correct_first_step, caution, cautious_decay, amsgrad, skip_nonfinite;
+    double kind, corrected, single_buffer, correct_first_step, caution, cautious_decay, amsgrad, skip_nonfinite;
     double sign, k, fold, clip, beta1, beta2, eps, floor, l2, decay, lr;
 };
 struct Sums {

@@ -1,8 +1,5 @@
 """Calls the compiled kernel in cpu.cpp."""
 
-import ctypes
-import functools
-import importlib.util
 from array import array
 from collections.abc import Sequence
 from itertools import chain
@@ -13,24 +10,11 @@ from torch import Tensor
 from dist_mars.algorithm.rule import Rule
 from dist_mars.kernels import tables
 from dist_mars.kernels.base import Kernel, Operands
+from dist_mars.primitives import library
 
 # Sums are added chunk by chunk, in order, so they do not depend on the number of threads.
 CHUNK = 1 << 16
 MEASURE, COUNT, APPLY, MEASURE_AND_APPLY, WRITE_MOMENTA, MOVE = range(6)
-
-
-@functools.cache
-def load(instruction_set: str | None = None) -> ctypes.CDLL:
-    """The build for `instruction_set`; by default, the one that torch uses on this CPU."""
-    name = instruction_set or torch.backends.cpu.get_cpu_capability().lower()
-    name = name if name in ("avx2", "avx512") else "default"
-    spec = importlib.util.find_spec(f"dist_mars.kernels._cpu_{name}")
-    if spec is None:
-        raise OSError("it was not built; reinstall dist-mars with a C++ compiler on the PATH")
-    library = ctypes.CDLL(spec.origin)
-    library.mars_run.restype = None
-    library.mars_run.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_int64] * 8
-    return library
 
 
 class CpuKernel(Kernel):
@@ -43,12 +27,12 @@ class CpuKernel(Kernel):
         self._tensors = array("q", chain.from_iterable(rows))
         self._partials = array("d", [0.0]) * (3 * self._chunks)
         self._directions, self._gains = array("q"), array("d")
-        self._library = load()
+        self._library = library.load()
 
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
         grads, addresses, dtype = tables.readable(grads, self.tensors[0].weight)
         super().bind(grads, rules, guarded)
-        self._dtypes = self._weights_code, tables.DTYPE_CODES[dtype], self._moments_code
+        self._dtypes = self._weights_code, library.DTYPE_CODES[dtype], self._moments_code
         self._grads = array("q", addresses)
         self._rules = array("d", map(float, chain.from_iterable(map(tables.rule_row, rules))))
 

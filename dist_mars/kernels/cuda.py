@@ -1,6 +1,5 @@
 """Launches the Triton programs: four launches a step, three more with caution, two for matrices."""
 
-import contextlib
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -12,14 +11,10 @@ from dist_mars.algorithm.rule import Rule
 from dist_mars.kernels import tables
 from dist_mars.kernels import triton_programs as programs
 from dist_mars.kernels.base import Kernel, Operands
-from dist_mars.kernels.triton_tiles import CHUNK, CODED_REGISTERS, INT8, WARPS
-from dist_mars.kernels.upload import Table, upload
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager:
-    """Triton launches on the current device. Its interpreter takes CPU tensors."""
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device.index) if elsewhere else contextlib.nullcontext()
+from dist_mars.kernels.triton_tiles import CHUNK, CODED_REGISTERS
+from dist_mars.primitives.library import DTYPE_CODES
+from dist_mars.primitives.triton_memory import INT8, WARPS, on_device
+from dist_mars.primitives.upload import Table, upload
 
 
 class TritonKernel(Kernel):
@@ -49,7 +44,7 @@ class TritonKernel(Kernel):
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
         grads, addresses, dtype = tables.readable(grads, self.tensors[0].weight)
         super().bind(grads, rules, guarded)
-        self._dtypes = self._weights_code, tables.DTYPE_CODES[dtype], self._moments_code
+        self._dtypes = self._weights_code, DTYPE_CODES[dtype], self._moments_code
         self._grads = self._grad_table.of(addresses)
         # A rate on the GPU is copied there, so a captured graph follows it.
         on_device = {i: r.lr for i, r in enumerate(rules) if not getattr(r.lr, "is_cpu", True)}

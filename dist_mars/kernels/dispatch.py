@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from dist_mars.algorithm.clip import AGREE
-from dist_mars.algorithm.codes import is_coded
+from dist_mars.algorithm.quantization import is_quantized
 from dist_mars.algorithm.rule import Rule
-from dist_mars.algorithm.state import as_real
 from dist_mars.compat import private
 from dist_mars.kernels import select
 from dist_mars.kernels.base import Kernel, Operands
-from dist_mars.kernels.strides import same_layout
-from dist_mars.kernels.upload import Table, refuse_set_up_under_capture, upload
+from dist_mars.primitives.strides import as_real, same_layout
+from dist_mars.primitives.upload import Table, refuse_set_up_under_capture, upload
 
 SPARSE = "MARS does not support sparse gradients; use nn.Embedding(sparse=False) or SparseAdam"
 
@@ -33,7 +32,7 @@ class Dispatch:
         alike: dict[tuple, list[int]] = {}
         for i, tensor in enumerate(tensors):
             kernel = select.choose(
-                tensor.weight, tensor.foreach, tensor.fused, is_coded(tensor.state)
+                tensor.weight, tensor.foreach, tensor.fused, is_quantized(tensor.state)
             )
             key = kernel, tensor.weight.device, tensor.weight.dtype, tensor.moments_dtype
             alike.setdefault(key, []).append(i)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from dist_mars.algorithm import update
 from dist_mars.algorithm.clip import AGREE, USED, factors
-from dist_mars.algorithm.codes import is_coded
 from dist_mars.algorithm.precision import compute_dtype, master_weight
 from dist_mars.algorithm.preconditioners import is_elementwise
+from dist_mars.algorithm.quantization import is_quantized
 from dist_mars.algorithm.rule import Rule
 from dist_mars.kernels.base import Operands
 from dist_mars.kernels.reference import ReferenceKernel
-from dist_mars.kernels.upload import upload
+from dist_mars.primitives.upload import upload
 
 # Bounds the temporaries: a run of tensors ends once it has this many elements.
 RUN_ELEMENTS = 1 << 24
@@ -81,7 +81,7 @@ class ForeachKernel(ReferenceKernel):
             )
 
         for i, tensor, grad, rule in self.present():
-            if used[i] > 0 and is_coded(tensor.state):
+            if used[i] > 0 and is_quantized(tensor.state):
                 self.apply_one(tensor, grad, rule, rows[i])
             elif used[i] > 0:
                 waiting.setdefault(tensor.rule, []).append((tensor, grad, rows[i]))
@@ -103,7 +103,7 @@ def _apply(run: Run) -> None:
         torch._foreach_add_(c, g)
         torch._foreach_mul_(c, run.each(clip))
         new["last_grad"] = g
-    elif rule.folded:
+    elif rule.single_buffer:
         c = torch._foreach_mul(g, run.each(1 + k))
     if rule.l2:
         c = torch._foreach_add(c, p, alpha=rule.l2)
@@ -117,7 +117,7 @@ def _apply(run: Run) -> None:
             torch._foreach_add_(u, _cautious(p, u) if rule.cautious_decay else p, alpha=rule.decay)
         torch._foreach_mul_(u, rule.lr)
         torch._foreach_sub_(p, u)
-    if rule.folded:
+    if rule.single_buffer:
         torch._foreach_sub_(m, g, alpha=rule.fold)
     flags = run.sums[:, USED].unbind() if run.guarded else [None] * len(p)
     for i, (tensor, used) in enumerate(zip(run.tensors, flags)):

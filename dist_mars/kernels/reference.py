@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_mars.algorithm.clip import AGREE
-from dist_mars.algorithm.codes import decoded
+from dist_mars.algorithm.quantization import dequantize
 from dist_mars.algorithm.rule import Rule
 from dist_mars.algorithm.update import apply, count, matrix_momentum, measure, move_along
 from dist_mars.kernels.base import Kernel, Operands
@@ -19,7 +19,7 @@ class ReferenceKernel(Kernel):
     def measure(self) -> Tensor:
         sums = self.new_sums()
         for i, tensor, grad, _ in self.present():
-            sums[i] = measure(grad, decoded(tensor.state).get("last_grad"))
+            sums[i] = measure(grad, dequantize(tensor.state).get("last_grad"))
         return sums
 
     def count(self, sums: Tensor) -> None:

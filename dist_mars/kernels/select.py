@@ -12,7 +12,7 @@ from dist_mars.kernels.base import Kernel, Operands
 from dist_mars.kernels.cpu import CpuKernel
 from dist_mars.kernels.foreach import ForeachKernel
 from dist_mars.kernels.reference import ReferenceKernel
-from dist_mars.kernels.strides import is_dense, merged_dims
+from dist_mars.primitives.strides import is_dense, merged_dims
 
 
 def choose(weight: Tensor, foreach: bool | None, fused: bool | None, coded: bool) -> type[Kernel]:

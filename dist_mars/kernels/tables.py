@@ -9,17 +9,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.codes import block_size, is_coded
 from dist_mars.algorithm.precision import compute_dtype
+from dist_mars.algorithm.quantization import is_quantized
 from dist_mars.algorithm.rule import Rule
 from dist_mars.algorithm.state import COLUMN_OF
 from dist_mars.compat import private
 from dist_mars.kernels.base import Operands
-from dist_mars.kernels.strides import merged_dims
+from dist_mars.primitives.blocks import block_size
+from dist_mars.primitives.library import DTYPE_CODES
+from dist_mars.primitives.strides import merged_dims
 
-DTYPE_CODES = {
-    torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.int8: 4,
-}  # fmt: skip
 KINDS = ("adamw", "lion", "adamax", "momentum_only")
 ADDRESSES = (
     "weight", "remainder", "m", "v", "max_v", "last", "step",
@@ -42,7 +41,7 @@ def tensor_row(tensor: Operands, first_chunk: int) -> list[int]:
     row["whole_size"] = math.prod(tensor.shape)
     row |= zip(PLACE, tensor.place)
     row["rule"], row["first_chunk"] = tensor.rule, first_chunk
-    if is_coded(tensor.state):
+    if is_quantized(tensor.state):
         row["row"] = math.prod(tensor.weight.shape[held["m_scales"].dim() - 1 :])
         if not tensor.weight.is_contiguous():
             sizes, strides = zip(*[(1, 0), (1, 0), *merged_dims(tensor.weight)][-3:])
@@ -52,7 +51,7 @@ def tensor_row(tensor: Operands, first_chunk: int) -> list[int]:
 
 def _span(tensor: Operands) -> int:
     """What is cut into chunks: the elements, where every block of 8-bit state counts as full."""
-    if is_coded(tensor.state):
+    if is_quantized(tensor.state):
         return tensor.state["exp_avg_scales"].numel() * block_size()
     return tensor.weight.numel()
 
@@ -72,7 +71,7 @@ def rule_row(rule: Rule) -> list[float]:
 
 def dtype_codes(tensors: Sequence[Operands]) -> tuple[int, int]:
     """Of the weights and the moments. A kernel for 8-bit state takes fp32 state too."""
-    coded = any(is_coded(tensor.state) for tensor in tensors)
+    coded = any(is_quantized(tensor.state) for tensor in tensors)
     moments = torch.int8 if coded else tensors[0].moments_dtype
     return DTYPE_CODES[tensors[0].weight.dtype], DTYPE_CODES[moments]
 

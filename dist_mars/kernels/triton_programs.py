@@ -21,32 +21,34 @@ from dist_mars.kernels.triton_state import (
     store_second,
 )
 from dist_mars.kernels.triton_tiles import (
-    BF16,
-    BLOCK,
     CHUNK,
-    F32,
-    F64,
     FIRST_CHUNK,
-    INT8,
     PART,
     SPAN,
     STEP,
     TENSOR_WIDTH,
     TILE,
     by_block,
-    load,
     load_master,
     locate,
-    nearest,
     noise_at,
     noise_constants,
     on_chunk,
-    positions,
     shape_of,
-    store,
     store_master,
     tile_at,
     tile_size,
+)
+from dist_mars.primitives.triton_memory import (
+    BF16,
+    BLOCK,
+    F32,
+    F64,
+    INT8,
+    load,
+    nearest,
+    positions,
+    store,
 )
 
 ADAMW, ADAMAX, MOMENTUM_ONLY = positions(KINDS, "adamw adamax momentum_only")
@@ -232,7 +234,7 @@ def _moved(p, u, lr, decay, decay_against):
 
 @triton.jit
 def _raised(divisor, least, S: tl.constexpr):
-    """See divisor_floor in codes.py."""
+    """See divisor_floor in quantization.py."""
     return tl.maximum(divisor, least, propagate_nan=tl.PropagateNan.ALL) if S == INT8 else divisor
 
 

@@ -1,4 +1,4 @@
-"""Reads and writes the moments in Triton, as floats or as the 8-bit codes of codes.py.
+"""Reads and writes the moments in Triton, as floats or as the 8-bit codes of quantization.py.
 
 A buffer is the addresses of its elements and of its scales. `state` comes from `tile_at`.
 """
@@ -9,18 +9,17 @@ import triton
 import triton.language as tl
 
 from dist_mars.kernels.tables import TENSOR_COLUMNS
-from dist_mars.kernels.triton_tiles import (
+from dist_mars.kernels.triton_tiles import by_block, spread
+from dist_mars.primitives.triton_memory import (
     BF16,
     INT8,
     NARROW,
     bits_of,
-    by_block,
     float_of,
     load,
     nearest,
     positions,
     read,
-    spread,
     store,
     write,
 )

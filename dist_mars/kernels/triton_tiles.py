@@ -1,4 +1,4 @@
-"""Where a Triton program finds its elements, and how it reads and writes each storage type.
+"""Where a Triton program finds its elements, and how it reads and writes weights.
 
 W, G and S are the dtype codes of weights, gradients and moments. bf16 is handled as bits, as in
 precision.py.
@@ -7,33 +7,38 @@ precision.py.
 # mypy: allow-untyped-defs
 # Triton reads an annotation as a type of its own, so arguments have none but constexpr.
 
-import torch
 import triton
 import triton.language as tl
 
-from dist_mars.algorithm.codes import block_size
-from dist_mars.kernels.tables import DTYPE_CODES, PLACE, TENSOR_COLUMNS
+from dist_mars.kernels.tables import PLACE, TENSOR_COLUMNS
+from dist_mars.primitives.triton_memory import (
+    ALIGNED,
+    BF16,
+    BLOCK,
+    F16,
+    F32,
+    INT8,
+    NARROW,
+    WHOLE,
+    bits_of,
+    float_of,
+    hashed,
+    load,
+    positions,
+    read,
+    roundable,
+    store,
+    write,
+)
 
 # Four elements a thread in small programs did best on an H200: larger ones lose to the registers.
-TILE, WARPS = tl.constexpr(512), 4
-CHUNK, BLOCK = tl.constexpr(8 * 1024), tl.constexpr(block_size())
+TILE = tl.constexpr(512)
+CHUNK = tl.constexpr(8 * 1024)
 # The tile where accesses are masked and narrow, which takes more registers for each element.
 TAIL = tl.constexpr(128)
 # 8-bit state takes more elements a thread, which share the work on their block's scales.
 CODED_TILE, PART = tl.constexpr(2048), tl.constexpr(32)
 CODED_REGISTERS = 168  # three programs then share an SM; at 128, values spill
-# How a chunk is accessed: wide and unmasked, wide and masked, or an element at a time.
-WHOLE, ALIGNED, NARROW = map(tl.constexpr, range(3))
-
-
-def positions(columns, names):
-    return [tl.constexpr(columns.index(name)) for name in names.split()]
-
-
-F32, F64, BF16, F16, INT8 = (
-    tl.constexpr(DTYPE_CODES[dtype])
-    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int8)
-)
 WEIGHT, REMAINDER, STEP, SIZE, SPAN, FIRST_CHUNK = positions(
     TENSOR_COLUMNS, "weight remainder step size span first_chunk"
 )
@@ -151,70 +156,6 @@ def spread(per_block):
 
 
 @triton.jit
-def _pointers(address, at, TYPE: tl.constexpr, ACCESS: tl.constexpr):
-    base = address.to(tl.pointer_type(TYPE))
-    if ACCESS != NARROW:  # `on_chunk` has checked this promise, which allows 16-byte accesses
-        base = tl.multiple_of(base, 16)
-    return base + at
-
-
-@triton.jit
-def read(address, at, mask, TYPE: tl.constexpr, ACCESS: tl.constexpr):
-    """Zeros for a buffer that is absent. A branch would keep loads from overlapping."""
-    present = tl.broadcast_to(address, at.shape) != 0
-    mask = present if ACCESS == WHOLE else present & mask
-    return tl.load(_pointers(address, at, TYPE, ACCESS), mask=mask, other=0)
-
-
-@triton.jit
-def write(address, at, mask, x, ACCESS: tl.constexpr):
-    tl.store(_pointers(address, at, x.dtype, ACCESS), x, mask=None if ACCESS == WHOLE else mask)
-
-
-@triton.jit
-def bits_of(x):
-    return x.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def float_of(bits):
-    return bits.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def load(address, at, mask, D: tl.constexpr, ACCESS: tl.constexpr):
-    if D == BF16:
-        x = float_of(read(address, at, mask, tl.int16, ACCESS).to(tl.int32) << 16)
-    elif D == F16:
-        x = read(address, at, mask, tl.float16, ACCESS).to(tl.float32)
-    elif D == F64:
-        x = read(address, at, mask, tl.float64, ACCESS)
-    else:
-        x = read(address, at, mask, tl.float32, ACCESS)
-    return x
-
-
-@triton.jit
-def _roundable(x):
-    return tl.where(x != x, 0x7FC00000, bits_of(x))
-
-
-@triton.jit
-def store(address, at, mask, x, noise, D: tl.constexpr, ACCESS: tl.constexpr):
-    """Rounds bf16 up with the probability that the 16 bits of `noise` give."""
-    if D == BF16:
-        write(address, at, mask, ((_roundable(x) + noise) >> 16).to(tl.int16), ACCESS)
-    else:
-        write(address, at, mask, x, ACCESS)
-
-
-@triton.jit
-def nearest(x):
-    """The noise with which `store` rounds to the nearest bf16."""
-    return 0x7FFF + ((bits_of(x) >> 16) & 1)
-
-
-@triton.jit
 def load_master(entry, at, mask, W: tl.constexpr, ACCESS: tl.constexpr):
     p = load(tl.load(entry + WEIGHT), at, mask, W, ACCESS)
     if W == BF16:
@@ -231,7 +172,7 @@ def store_master(entry, at, mask, p, W: tl.constexpr, ACCESS: tl.constexpr):
     weight, remainder = tl.load(entry + WEIGHT), tl.load(entry + REMAINDER)
     if W == BF16:
         store(weight, at, mask, p, 0x8000, BF16, ACCESS)
-        write(remainder, at, mask, _roundable(p).to(tl.int16), ACCESS)
+        write(remainder, at, mask, roundable(p).to(tl.int16), ACCESS)
     elif W == F16:
         write(weight, at, mask, p.to(tl.float16), ACCESS)
         write(remainder, at, mask, p - p.to(tl.float16).to(tl.float32), ACCESS)
@@ -254,10 +195,3 @@ def noise_at(entry, constants, state):
         x += (first // tl.load(entry + RUN) * tl.load(entry + GAP)).to(tl.uint32)
         x += (first // tl.load(entry + OUTER_RUN) * tl.load(entry + OUTER_GAP)).to(tl.uint32)
     return hashed(x) + tl.cast(within, tl.uint32) * 0x61C88647
-
-
-@triton.jit
-def hashed(x):
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)

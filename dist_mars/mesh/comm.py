@@ -11,9 +11,9 @@ from torch import Tensor
 from dist_mars.algorithm.clip import COLUMNS, USED
 from dist_mars.engine.comm import ALONE, Comm, Stack
 from dist_mars.engine.shard import Shard
-from dist_mars.kernels.upload import upload
 from dist_mars.mesh.matrices import Link, precondition_shards
-from dist_mars.mesh.shard import MeshShard, on_device_type
+from dist_mars.mesh.shard import DTensorShard, on_device_type
+from dist_mars.primitives.upload import upload
 
 
 def comm_of(shards: Sequence[Shard]) -> Comm:
@@ -35,7 +35,7 @@ class MeshComm(Comm):
         self._shards = shards
         found: dict[Link, dict[int, bool]] = {}
         for row, shard in enumerate(shards):
-            if isinstance(shard, MeshShard):
+            if isinstance(shard, DTensorShard):
                 for dim, group in enumerate(shard.mesh.get_all_groups()):
                     link = Link(group, shard.mesh.device_type)
                     found.setdefault(link, {})[row] = dim not in shard.splits()
@@ -71,7 +71,7 @@ class MeshComm(Comm):
 
     def team(self, row: int) -> tuple[Hashable, int]:
         shard = self._shards[row]
-        if not isinstance(shard, MeshShard):
+        if not isinstance(shard, DTensorShard):
             return None, 1
         return shard.mesh, math.prod(map(shard.mesh.size, shard.splits()))
 

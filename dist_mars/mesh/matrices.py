@@ -18,7 +18,7 @@ from dist_mars.algorithm.preconditioners import gain, parts_of, stack_dims
 from dist_mars.engine.comm import Stack
 from dist_mars.engine.shard import Shard
 from dist_mars.mesh.partition import deal, matrix_cost, shard_range
-from dist_mars.mesh.shard import MeshShard, on_device_type, whole
+from dist_mars.mesh.shard import DTensorShard, on_device_type, whole
 
 
 class Link(NamedTuple):
@@ -31,12 +31,12 @@ def precondition_shards(stacks: Sequence[Stack], shards: Sequence[Shard]) -> Non
     travelling: dict[Link, list[Pile]] = {}
     for stack, shard in zip(stacks, shards):
         p, first = stack.preconditioner, stack_dims(stack.preconditioner, stack.shape)
-        splits = shard.splits() if isinstance(shard, MeshShard) else {}
+        splits = shard.splits() if isinstance(shard, DTensorShard) else {}
         cuts = {mesh_dim: dim - first for mesh_dim, dim in splits.items() if dim >= first}
         if not cuts:
             preconditioners.precondition(p, stack.values, stack.row_sq)
             continue
-        assert isinstance(shard, MeshShard)
+        assert isinstance(shard, DTensorShard)
         (mesh_dim, dim), *more = cuts.items()
         parts = range(len(parts_of(p, stack.shape)))
         # The columns of a flattened tensor are no range of any one of its dimensions.
@@ -50,7 +50,7 @@ def precondition_shards(stacks: Sequence[Stack], shards: Sequence[Shard]) -> Non
         _on_owners(piles, link)
 
 
-def _on_every_rank(stack: Stack, shard: MeshShard) -> None:
+def _on_every_rank(stack: Stack, shard: DTensorShard) -> None:
     """For matrices that are cut in two ways at once."""
     p = stack.preconditioner
     shape = preconditioners.row_sq_shape(p, stack.shape)

@@ -10,10 +10,10 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 
-from dist_mars.algorithm.codes import cuts_a_block
 from dist_mars.compat import private
 from dist_mars.engine.shard import NOT_A_SHARD, Shard
 from dist_mars.mesh.partition import shard_range
+from dist_mars.primitives.blocks import cuts_a_block
 
 
 def on_device_type(tensor: Tensor, device_type: str) -> Tensor:
@@ -32,7 +32,7 @@ def whole(spread: Any) -> Tensor:
     return moved.full_tensor()
 
 
-class MeshShard(Shard):
+class DTensorShard(Shard):
     spread = True
 
     def __init__(
@@ -43,7 +43,7 @@ class MeshShard(Shard):
         self.placements = tuple(placements)
 
     @classmethod
-    def of(cls, param: DTensor) -> "MeshShard":
+    def of(cls, param: DTensor) -> "DTensorShard":
         if any(placement.is_partial() for placement in param.placements):
             raise ValueError(f"MARS cannot step a parameter with placements {param.placements}")
         return cls(param, param.to_local().detach(), param.device_mesh, param.placements)
@@ -70,7 +70,7 @@ class MeshShard(Shard):
     def layout(self) -> Hashable:
         return super().layout(), self.mesh, self.placements
 
-    def beside(self, shape: Sequence[int], sharded_dims: int) -> "MeshShard":
+    def beside(self, shape: Sequence[int], sharded_dims: int) -> "DTensorShard":
         splits = self.splits()
         placements = [
             placement if splits.get(mesh_dim, sharded_dims) < sharded_dims else Replicate()
@@ -79,7 +79,7 @@ class MeshShard(Shard):
         shared = zip(shape[:sharded_dims], self.weight.shape, self.param.shape)
         sizes = [size * ours // max(theirs, 1) for size, ours, theirs in shared]
         part = self.weight.new_empty([*sizes, *shape[sharded_dims:]])
-        return MeshShard(torch.empty(shape, device="meta"), part, self.mesh, placements)
+        return DTensorShard(torch.empty(shape, device="meta"), part, self.mesh, placements)
 
     def cuts_blocks(self) -> bool:
         pieces = [1] * self.param.dim()

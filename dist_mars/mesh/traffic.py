@@ -4,7 +4,7 @@ import math
 
 from dist_mars.algorithm.preconditioners import Preconditioner, row_sq_shape, stack_dims
 from dist_mars.engine.shard import Shard
-from dist_mars.mesh.shard import MeshShard
+from dist_mars.mesh.shard import DTensorShard
 
 DIRECTION_BYTES = 2  # bf16
 
@@ -15,7 +15,7 @@ def all_reduce_bytes(size: float, ranks: int) -> float:
 
 def matrix_bytes(p: Preconditioner, shard: Shard) -> float:
     """For a tensor of a matrix type: its momentum to an owner, and the direction back."""
-    if not isinstance(shard, MeshShard):
+    if not isinstance(shard, DTensorShard):
         return 0
     shape = list(shard.param.shape)
     sizes = [(shard.mesh.size(axis), dim) for axis, dim in shard.splits().items()]

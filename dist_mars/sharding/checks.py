@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from dist_mars.comm.agreement import gather_objects
 from dist_mars.compat import private
-from dist_mars.mesh.agreement import gather_objects
 from dist_mars.sharding import ddp_modules
 
 UNEVEN_INPUTS = (

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.compat import introspection, private
-from dist_mars.kernels.strides import is_dense
+from dist_mars.primitives.strides import is_dense
 
 _BUILT: weakref.WeakKeyDictionary[DistributedDataParallel, int] = weakref.WeakKeyDictionary()
 _FROZEN: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weakref.WeakKeyDictionary()

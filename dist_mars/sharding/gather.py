@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch import nn
 
 from dist_mars.compat import private
-from dist_mars.kernels.upload import capturing
+from dist_mars.primitives.streams import SideStream
+from dist_mars.primitives.upload import capturing
 from dist_mars.sharding.in_flight import Flight, Flights
-from dist_mars.sharding.streams import SideStream
 from dist_mars.sharding.transports.base import Route, Transfer
 
 _THREAD = "dist_mars.gather"

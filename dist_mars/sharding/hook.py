@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from dist_mars.algorithm.state import as_real
 from dist_mars.compat import introspection, private
 from dist_mars.kernels.dispatch import SPARSE
-from dist_mars.kernels.strides import is_dense
+from dist_mars.primitives.strides import as_real, is_dense
 from dist_mars.sharding import checks, ddp_modules
 from dist_mars.sharding.reducer import Reducer
 from dist_mars.sharding.roster import Mode, ShardedRoster

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Hashable, Sequence
 
-from dist_mars.algorithm.codes import cuts_a_block
 from dist_mars.mesh.partition import shard_range
+from dist_mars.primitives.blocks import cuts_a_block
 
 # A smaller tensor splits by rows if it can: its imbalance is not worth a strided copy.
 LARGE = 1 << 14

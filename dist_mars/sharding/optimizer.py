@@ -12,12 +12,12 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
+from dist_mars.comm.agreement import together
 from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
-from dist_mars.engine.cache import Cache
+from dist_mars.engine.plan import Cache
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
-from dist_mars.mesh.agreement import together
 from dist_mars.optimizer import Mars
 from dist_mars.options import LATER_OPTIONS, as_floats, checked, with_options
 from dist_mars.sharding import checks

@@ -20,13 +20,13 @@ from torch import Tensor
 
 from dist_mars.algorithm.clip import GG
 from dist_mars.algorithm.rule import BLANK_RULE
-from dist_mars.algorithm.state import as_real
 from dist_mars.compat import private
-from dist_mars.engine.cache import Cache
+from dist_mars.engine.plan import Cache
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.mesh.comm import MeshComm
+from dist_mars.primitives.strides import as_real
 from dist_mars.sharding import checks
 from dist_mars.sharding.grads import Grads, Mean
 from dist_mars.sharding.roster import ShardedRoster

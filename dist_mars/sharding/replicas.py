@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_mars.algorithm.state import as_real
 from dist_mars.compat import private
-from dist_mars.kernels.upload import capturing
+from dist_mars.primitives.strides import as_real
+from dist_mars.primitives.upload import capturing
 from dist_mars.sharding import checks, ddp_modules
 
 SAMPLES = 256

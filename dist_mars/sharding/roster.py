@@ -12,16 +12,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import private
-from dist_mars.engine.cache import Cache, State
+from dist_mars.engine.plan import Cache, State
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.summary import mebibytes
-from dist_mars.mesh.shard import MeshShard
+from dist_mars.mesh.shard import DTensorShard
 from dist_mars.mesh.traffic import all_reduce_bytes
+from dist_mars.primitives.streams import SideStream
 from dist_mars.roster import Roster
 from dist_mars.sharding import gather, in_flight, layout
 from dist_mars.sharding.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.shard import RowShard
-from dist_mars.sharding.streams import SideStream
 from dist_mars.sharding.transports.base import Route
 from dist_mars.sharding.transports.choose import Router
 from dist_mars.sharding.transports.coded import warn_of_uncoded
@@ -109,7 +109,7 @@ class ShardedRoster(Roster):
             self._meshes[kind] = DeviceMesh.from_group(self.process_group, kind)
         return RowShard(param, self._meshes[kind], coded)
 
-    def part_of(self, grad: Tensor, shard: MeshShard) -> Tensor:
+    def part_of(self, grad: Tensor, shard: DTensorShard) -> Tensor:
         if type(grad) is MeanGrad:
             theirs = grad.held.shard
             if theirs and theirs.placements == shard.placements:
@@ -149,7 +149,7 @@ class ShardedRoster(Roster):
             gradients, weights = 2 * gradients, weights + sum(s.exact_gather for s in sent)
         compression = "off"
         if self._relays:
-            coded = sum(shard.param.numel() for shard in shards if router.is_coded(shard))
+            coded = sum(shard.param.numel() for shard in shards if router.is_quantized(shard))
             share = coded / max(1, sum(shard.param.numel() for shard in shards))
             compression = f"on for {share:.1%} of the weights, over {self._relays.nodes} node(s)"
             if not coded:

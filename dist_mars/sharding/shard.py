@@ -6,13 +6,13 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from dist_mars.kernels.strides import is_dense
 from dist_mars.mesh.partition import shard_range
-from dist_mars.mesh.shard import MeshShard
+from dist_mars.mesh.shard import DTensorShard
+from dist_mars.primitives.strides import is_dense
 from dist_mars.sharding import layout
 
 
-class RowShard(MeshShard):
+class RowShard(DTensorShard):
     def __init__(self, param: Tensor, mesh: DeviceMesh, coded: bool = False) -> None:
         self.ranks, self.rank = mesh.size(), mesh.get_local_rank()
         self.dim = dim = layout.shard_dim(param.shape, self.ranks, coded)

@@ -16,16 +16,16 @@ from torch import Tensor
 
 from dist_mars.algorithm.clip import GG
 from dist_mars.compat import private
-from dist_mars.engine.cache import Cache
+from dist_mars.engine.plan import Cache
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.kernels.dispatch import Dispatch
-from dist_mars.kernels.upload import upload
 from dist_mars.mesh.comm import MeshComm
+from dist_mars.primitives.upload import upload
 from dist_mars.sharding.grads import Mean
 from dist_mars.sharding.reducer import Reducer
 from dist_mars.sharding.roster import ShardedRoster
-from dist_mars.stored.write import move_to_fresh_memory
+from dist_mars.state_dict.write import move_to_fresh_memory
 
 LATER = "register_ddp(ddp, step_in_backward=False)"
 

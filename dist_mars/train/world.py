@@ -17,7 +17,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from dist_mars.mesh.agreement import agreeing
+from dist_mars.comm.agreement import raise_on_all_ranks
 from dist_mars.train.errors import TrainError, exit_status, explaining, leave, warn
 from dist_mars.train.launchers import started_as_rank
 from dist_mars.train.settings.schema import Config
@@ -44,7 +44,7 @@ class World:
     def together(self, group: Any = None) -> Iterator[None]:
         """For work without collectives: if it fails on one rank, it fails on all."""
         group = group or dist.group.WORLD
-        with agreeing([group], relayed=(TrainError, OSError)), explaining():
+        with raise_on_all_ranks([group], relayed=(TrainError, OSError)), explaining():
             yield
 
     @contextmanager

@@ -18,7 +18,7 @@ from oracles import (
 
 from dist_mars import Mars, ShardedMars, _FunctionalMars
 from dist_mars.algorithm.precision import master_weight
-from dist_mars.engine import stacks
+from dist_mars.engine import batches as stacks
 
 MATRICES = [(24, 40), (40, 24), (24, 40)]
 

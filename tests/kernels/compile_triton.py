@@ -6,9 +6,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from dist_mars.comm.triton_quantizer import transcode
 from dist_mars.kernels import triton_programs as programs
-from dist_mars.kernels.triton_tiles import WARPS
-from dist_mars.kernels.triton_wire import transcode
+from dist_mars.primitives.triton_memory import WARPS
 
 POINTERS = {"table": "*i64", "grads": "*i64", "owners": "*i32"}
 POINTERS |= {"targets": "*i64", "directions": "*i64"}

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint import state_dict as helpers
 from torch.profiler import profile
 
 from dist_mars import Mars, _FunctionalMars
-from dist_mars.algorithm.codes import decoded
 from dist_mars.algorithm.precision import master_weight
+from dist_mars.algorithm.quantization import dequantize
 
 INT8 = dict(state_dtype=torch.int8)
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "v2.pt"
@@ -64,7 +64,7 @@ def test_weights_and_moments_stay_near_the_fp64_rule(case):
     theirs = feed_rows(PlainMars(weights(shapes, torch.float64), **CASES[case]))
     assert_moved_alike(ours, theirs, weights(shapes), 0.1)
     for p, q in zip(params_of(ours), params_of(theirs)):
-        values = decoded(ours.state[p])
+        values = dequantize(ours.state[p])
         assert ("exp_avg_codes" in values) == (p.dim() > 1)
         for key in values.keys() & theirs.state[q].keys() - {"step"}:
             assert distance(values[key], theirs.state[q][key]) < 0.1, key
@@ -178,7 +178,7 @@ def test_a_slow_second_moment_still_decays():
     for _ in range(3001):
         optimizer.step()
         p.grad.zero_()
-    ratio = decoded(optimizer.state[p])["exp_avg_sq"] / expected
+    ratio = dequantize(optimizer.state[p])["exp_avg_sq"] / expected
     assert ratio.mean().item() == pytest.approx(1, rel=0.05)
     assert ratio.min() > 0.02
 
@@ -200,7 +200,7 @@ def test_a_nan_that_is_not_skipped_stays_in_sight(kernel):
     p.grad = torch.ones_like(p)
     p.grad[3, 1] = float("nan")
     optimizer.step()
-    assert p[3, 1].isnan() and decoded(optimizer.state[p])["exp_avg"][3, 1].isnan()
+    assert p[3, 1].isnan() and dequantize(optimizer.state[p])["exp_avg"][3, 1].isnan()
     assert p.isnan().sum() == 1
 
 

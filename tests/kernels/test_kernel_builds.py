@@ -13,7 +13,8 @@ from tensors import gradients, train, weights
 from dist_mars import Mars
 from dist_mars.algorithm import clip
 from dist_mars.algorithm.rule import Rule
-from dist_mars.kernels import cpu, select, tables, upload
+from dist_mars.kernels import cpu, select, tables
+from dist_mars.primitives import library, upload
 
 
 @pytest.mark.slow
@@ -42,7 +43,7 @@ def test_the_cpp_kernel_reads_the_columns_that_python_writes():
     assert [getattr(cpu, name.upper()) for name in names("enum Phase")] == [*range(6)]
     dtypes = dict(f32=torch.float32, f64=torch.float64, bf16=torch.bfloat16, f16=torch.float16)
     dtypes["int8"] = torch.int8
-    assert {dtypes[name]: i for i, name in enumerate(names("enum Dtype"))} == tables.DTYPE_CODES
+    assert {dtypes[name]: i for i, name in enumerate(names("enum Dtype"))} == library.DTYPE_CODES
 
 
 def result(dtype, state_dtype, threads):
@@ -62,11 +63,11 @@ def result(dtype, state_dtype, threads):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("state", [torch.bfloat16, torch.int8])
 def test_every_instruction_set_and_thread_count_gives_the_same_bits(dtype, state, monkeypatch):
-    expected, load = result(dtype, state, 1), cpu.load
+    expected, load = result(dtype, state, 1), library.load
     sets = ["default", "avx2", "avx512"]
     best = torch.backends.cpu.get_cpu_capability().lower()
     for threads, name in enumerate(sets[: sets.index(best) + 1 if best in sets else 1], 2):
-        monkeypatch.setattr(cpu, "load", lambda name=name: load(name))
+        monkeypatch.setattr(library, "load", lambda name=name: load(name))
         torch.testing.assert_close(result(dtype, state, threads), expected, rtol=0, atol=0)
 
 
@@ -105,7 +106,7 @@ def test_a_missing_kernel_gives_way_with_one_warning(monkeypatch):
     def missing():
         raise OSError("it was not built")
 
-    monkeypatch.setattr(cpu, "load", missing)
+    monkeypatch.setattr(library, "load", missing)
     monkeypatch.setattr(select, "_fused_kernel", select._fused_kernel.__wrapped__)
     with pytest.warns(RuntimeWarning, match="not built") as caught:
         assert train(Mars(weights())).kernel == train(Mars(weights())).kernel == "foreach"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dist_mars.compat import private
-from dist_mars.kernels.upload import upload
+from dist_mars.primitives.upload import upload
 from dist_mars.sharding.mean_grad.held import (
     Held,
     Holding,

@@ -33,15 +33,15 @@ class Router:
 
     def kind_of(self, shard: RowShard) -> Hashable:
         """Equal for tensors that can share a bucket."""
-        ways = self.is_coded(shard), p2p.applies(shard), shard.dim is None
+        ways = self.is_quantized(shard), p2p.applies(shard), shard.dim is None
         return ways, shard.param.dtype, shard.param.device
 
-    def is_coded(self, shard: RowShard) -> bool:
+    def is_quantized(self, shard: RowShard) -> bool:
         return self.relays is not None and coded.applies(shard)
 
     def _sends_updates(self, shard: RowShard) -> bool:
         # A 16-bit weight's remainder completes the very value that its owner has.
-        return self.is_coded(shard) and shard.param.dtype == torch.float32
+        return self.is_quantized(shard) and shard.param.dtype == torch.float32
 
     def _dtype_for(self, shard: RowShard) -> torch.dtype:
         """In which its gradient travels, unless that is coded."""
@@ -54,13 +54,13 @@ class Router:
         count = peers * (shard.param.numel() / shard.ranks if unpadded else shard.room)
         reduce = count * self._dtype_for(shard).itemsize * (2 if uncut else 1)
         exact = count * shard.param.itemsize
-        if self.is_coded(shard):
+        if self.is_quantized(shard):
             reduce = peers * coded.slot_bytes(shard)
         return Sent(reduce, reduce if self._sends_updates(shard) else exact, exact)
 
     def route_for(self, shards: Sequence[RowShard], rows: Sequence[int]) -> Route:
         shard, param, group = shards[0], shards[0].param, self.group
-        relays, direct = self.relays if self.is_coded(shard) else None, p2p.applies(shard)
+        relays, direct = self.relays if self.is_quantized(shard) else None, p2p.applies(shard)
         updates, dtype = self._sends_updates(shard), self._dtype_for(shard)
         bucket = Bucket(shards, rows, in_place=direct and not self.early and not updates)
         reduce: Reduce

@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dist_mars.algorithm import codes
+from dist_mars.comm.quantizer import Codec, Cut, bytes_of, codec_for
 from dist_mars.compat import private
-from dist_mars.kernels.strides import is_dense
-from dist_mars.kernels.upload import upload
-from dist_mars.kernels.wire import Codec, Cut, bytes_of, codec_for
+from dist_mars.primitives import blocks
+from dist_mars.primitives.strides import is_dense
+from dist_mars.primitives.upload import upload
 from dist_mars.sharding.bucket import Bucket
 from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.transports.base import Hops
@@ -29,7 +29,7 @@ from dist_mars.sharding.transports.nodes import Relays
 
 def applies(shard: RowShard) -> bool:
     param, cut = shard.param, shard.dim is not None and shard.ranks > 1
-    return cut and codes.is_worth_coding(list(param.shape)) and _can_code(param)
+    return cut and blocks.is_worth_quantizing(list(param.shape)) and _can_code(param)
 
 
 def _can_code(param: Tensor) -> bool:
@@ -38,7 +38,9 @@ def _can_code(param: Tensor) -> bool:
 
 def warn_of_uncoded(params: Sequence[Tensor]) -> None:
     """Of those that are large enough to matter."""
-    if left := [p for p in params if codes.is_worth_coding(list(p.shape)) and not _can_code(p)]:
+    if left := [
+        p for p in params if blocks.is_worth_quantizing(list(p.shape)) and not _can_code(p)
+    ]:
         warnings.warn(
             f"compress=True leaves {len(left)} matrices uncompressed, such as one of "
             f"{left[0].dtype} with strides {left[0].stride()}: it takes fp32, bf16 or fp16 "
@@ -53,7 +55,7 @@ def cut_of(shard: RowShard, start: int, key: int) -> Cut:
     runs, inner = param.numel() // total, total // param.size(dim)
     # A block that spanned rows would let a frequent token's row set a rare one's scale.
     sizes = [param.size(d) for d in sorted(range(param.dim()), key=param.stride, reverse=True)]
-    row, per = math.prod(sizes[codes.row_dim(sizes) :]), shard.room // runs
+    row, per = math.prod(sizes[blocks.row_dim(sizes) :]), shard.room // runs
     return Cut(runs, total, per, per if inner % row else row, start, key)
 
 

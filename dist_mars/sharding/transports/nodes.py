@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
-from dist_mars.mesh.agreement import gather_objects
+from dist_mars.comm.agreement import gather_objects
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 

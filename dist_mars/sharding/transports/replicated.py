@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dist_mars.algorithm.state import as_real
+from dist_mars.primitives.strides import as_real
 from dist_mars.sharding.bucket import Bucket
 from dist_mars.sharding.transports.base import Hops
 

@@ -11,8 +11,8 @@ from tensors import feed_rows, train, weights
 from torch.distributed.checkpoint import state_dict as helpers
 
 from dist_mars import Mars, _FunctionalMars
-from dist_mars.algorithm.codes import decoded
-from dist_mars.engine import stacks
+from dist_mars.algorithm.quantization import dequantize
+from dist_mars.engine import batches as stacks
 
 BASE = dict(lr=1e-2, weight_decay=0.1, gamma=0.2, clip_threshold=None, max_grad_norm=3.0)
 FOLDED = BASE | dict(keep_last_grad=False)
@@ -71,7 +71,7 @@ def test_smaller_state(kernel, state_dtype):
     theirs = feed_rows(Mars(weights(CODED), **BASE, mars_type="normuon"), 3)
     state = {k.replace("momentum", "exp_avg"): v for k, v in ours.state[params_of(ours)[0]].items()}
     assert not any("last_grad" in key for key in state)
-    assert_near(decoded(state)["exp_avg"], folded(theirs.state[params_of(theirs)[0]]), 0.03)
+    assert_near(dequantize(state)["exp_avg"], folded(theirs.state[params_of(theirs)[0]]), 0.03)
     assert_same_movement(ours, theirs, weights(CODED), 0.06)
 
 

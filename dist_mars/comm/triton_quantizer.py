@@ -9,10 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_mars.algorithm import wire as code
-from dist_mars.kernels import wire
-from dist_mars.kernels.cuda import on_device
-from dist_mars.kernels.triton_tiles import (
+from dist_mars.comm import quantization as code
+from dist_mars.comm import quantizer as wire
+from dist_mars.primitives.triton_memory import (
     ALIGNED,
     BLOCK,
     F16,
@@ -23,11 +22,12 @@ from dist_mars.kernels.triton_tiles import (
     hashed,
     load,
     nearest,
+    on_device,
     positions,
     read,
     store,
     write,
-)  # fmt: skip
+)
 
 RUNS, TOTAL, PER, LINE, START, KEY, STEP, CODES, SCALES, FIRST_CHUNK = positions(
     wire.COLUMNS, " ".join(wire.COLUMNS)

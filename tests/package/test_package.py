@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 STEP = "import torch, dist_mars; print(dist_mars.__file__, dist_mars.Mars([torch.ones(1)]).kernel)"
 
 

@@ -61,3 +61,8 @@ def _collide(run: Sequence[Tensor]) -> bool:
             return True
         own.fill_(True)
     return False
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Views a complex tensor as its real and imaginary parts. Any other is returned as it is."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import PlainMars, assert_same_movement, assert_same_training, params_of
-from test_checkpoints import through_a_file
+from state_dict.test_checkpoints import through_a_file
 from torch.optim.lr_scheduler import OneCycleLR
 
 from dist_mars import Mars, ShardedMars, _FunctionalMars

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "codes.h"
-#include "lanes.h"
+#include "../kernels/lanes.h"
+#include "../kernels/quantization.h"
 
 namespace {
 

@@ -297,7 +297,7 @@ def test_what_a_cuda_graph_cannot_hold_is_refused(monkeypatch):
         train(Mars(weights(), lr, capturable=capturable), 1)
         for lr, capturable in [(0.1, True), (0.1, False), (torch.tensor(0.1), True)]
     )
-    for module in "optimizer", "engine.step", "kernels.upload":
+    for module in "optimizer", "engine.step", "primitives.upload":
         monkeypatch.setattr(f"dist_mars.{module}.capturing", lambda device: True)
     for optimizer, message in [
         (Mars(weights(), capturable=True), "Take one step first"),

@@ -1,6 +1,6 @@
 """What earlier releases stored opens whole, and trains on as if it had never stopped.
 
-The `v1` fixtures are release 6634c28's. `python tests/test_released.py` wrote `b243890/` with that
+The `v1` fixtures are release 6634c28's. Running this file wrote `b243890/` with that
 release installed. Never write them again: a new release adds its own.
 """
 
@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from dist_mars import Mars, ShardedMars, _FunctionalMars
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 needs_its_mesh = pytest.mark.skipif(
     torch.__version__ < "2.13", reason="the fixture holds torch 2.13's DeviceMesh"
 )

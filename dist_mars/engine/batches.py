@@ -11,7 +11,7 @@ from dist_mars.algorithm.preconditioners import gain, is_elementwise, parts_of
 from dist_mars.engine.comm import Comm, Stack
 from dist_mars.engine.settings import Settings
 from dist_mars.kernels.dispatch import Dispatch
-from dist_mars.kernels.upload import upload
+from dist_mars.primitives.upload import upload
 
 # The matrices are taken in turns, to bound the copies that are alive at once. A turn has at least
 # so many elements for each rank, since a small one would leave a GPU waiting for the host.

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dist_mars.algorithm.codes import is_coded
-from dist_mars.algorithm.state import COLUMN_OF, as_real, kernel_key
+from dist_mars.algorithm.quantization import is_quantized
+from dist_mars.algorithm.state import COLUMN_OF, kernel_key
 from dist_mars.compat import private
 from dist_mars.engine.comm import ALONE, Comm
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.kernels.base import Operands
 from dist_mars.kernels.dispatch import Dispatch
-from dist_mars.kernels.strides import overlap
+from dist_mars.primitives.strides import as_real, overlap
 
 State = MutableMapping[Tensor, dict[str, Any]]
 
@@ -50,7 +50,7 @@ class Cache:
                     state=held,
                     rule=settings.rule_index(param, group),
                     shape=(*param.shape, 2) if param.is_complex() else tuple(param.shape),
-                    place=shard.place(coded=is_coded(held)),
+                    place=shard.place(coded=is_quantized(held)),
                     foreach=options.foreach,
                     fused=options.fused,
                     layout=shard.layout(),

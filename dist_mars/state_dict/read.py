@@ -8,20 +8,20 @@ from typing import Any
 from torch import Tensor
 
 from dist_mars.algorithm.state import (
-    CODED_DTYPES,
     COLUMN_OF,
     FIRST_MOMENTS,
-    FOLDED_KEYS,
+    QUANTIZED_DTYPES,
+    SINGLE_BUFFER_KEYS,
     kernel_key,
     plain_key,
 )
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, reader_of_last_grad
-from dist_mars.stored.convert import conformed, is_cut_otherwise
-from dist_mars.stored.format import upgraded, version_for
-from dist_mars.stored.names import paired
-from dist_mars.stored.torch_optim import DIVISORS, rule_of, translated_entry, translated_group
+from dist_mars.state_dict.convert import conformed, is_cut_otherwise
+from dist_mars.state_dict.format import upgraded, version_for
+from dist_mars.state_dict.names import paired
+from dist_mars.state_dict.torch_optim import DIVISORS, rule_of, translated_entry, translated_group
 
 Group = dict[str, Any]
 
@@ -91,7 +91,7 @@ def loaded_state(
             entry = entries.pop(key if key in entries else str(key), {})  # DCP's keys are text
             if entry is not None and len(entry) == 0:
                 continue
-            shard = shard_of(param, settings.wants_codes(param, index))
+            shard = shard_of(param, settings.quantizes_state(param, index))
             buffers = settings.buffers(shard, index)
             try:
                 entry = _as_stored(entry or {}, live.get(param, {}))
@@ -128,9 +128,9 @@ def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, A
     first, *more = [key for key in forms if kept[key] is not live.get(key)]
     if more:
         raise ValueError(f"it has both {first} and {more[0]}")
-    other = {"exp_avg", "last_grad"} if first in FOLDED_KEYS else {"momentum"}
-    moments = [key for key in COLUMN_OF if plain_key(key) + "_codes" in CODED_DTYPES]
-    recoded = {key for key in moments if (key in CODED_DTYPES) != (first in CODED_DTYPES)}
+    other = {"exp_avg", "last_grad"} if first in SINGLE_BUFFER_KEYS else {"momentum"}
+    moments = [key for key in COLUMN_OF if plain_key(key) + "_codes" in QUANTIZED_DTYPES]
+    recoded = {key for key in moments if (key in QUANTIZED_DTYPES) != (first in QUANTIZED_DTYPES)}
     stale = recoded | {key for key in moments if plain_key(key) in other}
     return {key: value for key, value in kept.items() if key not in stale}
 

@@ -8,7 +8,7 @@ those little but noise, which Newton-Schulz then blows up.
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.precision import hashed
+from dist_mars.primitives.hashing import hashed
 
 TOP = 16128.9  # just short of 127 ** 2, so that no rounding error can carry a code out of range
 LEAST_SCALE = 2.0**-120  # whose reciprocal is finite

@@ -27,14 +27,14 @@ def together(
     """
     if not groups:
         return action()
-    with agreeing(groups, subject, params) as lines:
+    with raise_on_all_ranks(groups, subject, params) as lines:
         result = action()
         lines += describe(result)
     return result
 
 
 @contextlib.contextmanager
-def agreeing(
+def raise_on_all_ranks(
     groups: Sequence[dist.ProcessGroup],
     subject: str = "",
     params: Any = (),

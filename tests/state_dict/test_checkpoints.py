@@ -22,7 +22,7 @@ from dist_mars import Mars, ShardedMars
 from dist_mars.options import LATER_OPTIONS
 from dist_mars.sharding import optimizer as sharding
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 AWKWARD = dict(unused=True, channels_last=False, scalar=False)
 UNUSED = dict(find_unused_parameters=True)
 

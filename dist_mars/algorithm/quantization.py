@@ -2,61 +2,24 @@
 
 A second moment is coded by the leading bits of its fp32 value, which is a log scale: it never
 rounds to zero. The first moment is stored over a power of two near its divisor, so its error is
-one of the update and cannot be blown up by the division. codes.h and triton_state.py do the same.
+one of the update and cannot be blown up by the division.
+quantization.h and triton_state.py do the same.
 """
 
 import torch
 from torch import Tensor
 
 from dist_mars.algorithm.precision import bits_of, float_of
+from dist_mars.primitives.blocks import block_size, numel
 
 
-def block_size() -> int:
-    return 128
-
-
-def row_dim(shape: list[int]) -> int:
-    """A row is the dimensions from this one on: the last, and more while it is short."""
-    dim, length = len(shape) - 1, shape[-1]
-    while dim > 1 and length < block_size() // 2:
-        dim -= 1
-        length *= shape[dim]
-    return dim
-
-
-def _product(sizes: list[int]) -> int:
-    product = 1
-    for size in sizes:
-        product *= size
-    return product
-
-
-def is_worth_coding(shape: list[int]) -> bool:
-    return len(shape) >= 2 and _product(shape) >= 4096 and _product(shape[1:]) >= 8
-
-
-def scales_shape(shape: list[int]) -> list[int]:
-    dim = row_dim(shape)
-    sizes = shape[:dim]
-    sizes.append((_product(shape[dim:]) + block_size() - 1) // block_size())
-    return sizes
-
-
-def cuts_a_block(shape: list[int], dim: int, pieces: int) -> bool:
-    """Whether that many shards along `dim` would."""
-    if pieces == 1 or dim < row_dim(shape):
-        return False
-    even = dim == row_dim(shape) and shape[dim] % pieces == 0
-    return not (even and _product(shape[dim:]) // pieces % block_size() == 0)
-
-
-def is_coded(state: dict[str, Tensor]) -> bool:
+def is_quantized(state: dict[str, Tensor]) -> bool:
     return "exp_avg_codes" in state
 
 
-def decoded(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def dequantize(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """`state`, with each coded buffer as a new fp32 tensor besides."""
-    if not is_coded(state):
+    if not is_quantized(state):
         return state
     values = dict(state)
     for key in ["exp_avg_sq", "exp_inf", "max_exp_avg_sq"]:
@@ -81,7 +44,7 @@ def divisor_floor(kind: str, beta1: float, beta2: float) -> float:
     return min(0.25, (1 - beta2) * slack / (2 * (1 - beta1) ** 2))
 
 
-def encoded(values: dict[str, Tensor], dim: int, noise: Tensor, floor: float) -> dict[str, Tensor]:
+def quantize(values: dict[str, Tensor], dim: int, noise: Tensor, floor: float) -> dict[str, Tensor]:
     """`values` with codes and scales for its moments and last_grad. Rows start at `dim`."""
     noise = _noise_by_block(noise, dim)
     result: dict[str, Tensor] = {}
@@ -95,7 +58,7 @@ def encoded(values: dict[str, Tensor], dim: int, noise: Tensor, floor: float) ->
             result[key + "_codes"], result[key + "_scales"] = codes, scales
             rounded[key] = _from_log(codes, scales)
         elif key == "last_grad":
-            result.update(encoded_last_grad(value, dim))
+            result.update(quantize_last_grad(value, dim))
         elif key != "exp_avg":
             result[key] = value
     if "exp_avg" in values:
@@ -106,7 +69,7 @@ def encoded(values: dict[str, Tensor], dim: int, noise: Tensor, floor: float) ->
     return result
 
 
-def encoded_last_grad(g: Tensor, dim: int) -> dict[str, Tensor]:
+def quantize_last_grad(g: Tensor, dim: int) -> dict[str, Tensor]:
     """It is replaced, not accumulated, so the nearest code is the best."""
     codes, scales = _to_linear(g, dim, torch.full([1], 0x8000, device=g.device))
     return {"last_grad_codes": codes, "last_grad_scales": scales}
@@ -169,5 +132,5 @@ def _in_blocks(x: Tensor, dim: int) -> Tensor:
 
 def _spread(per_block: Tensor, like: Tensor) -> Tensor:
     """Each element's block's value."""
-    length = _product(list(like.shape[per_block.dim() - 1 :]))
+    length = numel(list(like.shape[per_block.dim() - 1 :]))
     return per_block.repeat_interleave(block_size(), -1)[..., :length].reshape(like.shape)

@@ -1,4 +1,4 @@
-// 8-bit state, decoded to and encoded from short arrays of floats. codes.py states the format.
+// 8-bit state, decoded to and encoded from short arrays of floats. quantization.py states the format.
 #pragma once
 
 #include <algorithm>
@@ -179,7 +179,7 @@ INLINE void to_log(const Blocks blocks, void* codes, uint32_t* scales, float* x)
     }
 }
 
-// See divisor_floor in codes.py.
+// See divisor_floor in quantization.py.
 INLINE void raise_divisor(int size, float* v, const float* m, float floor, bool is_square) {
     each_register<Floats>(0, size, [&](int64_t i, int n) ALWAYS {
         Floats x = (Floats)(near<Words>(m, i, n) & 0x7FFFFFFF);

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dist_mars.stored.torch_optim import rule_of
+from dist_mars.state_dict.torch_optim import rule_of
 
 Group = dict[str, Any]
 

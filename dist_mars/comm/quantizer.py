@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_mars.algorithm import wire
-from dist_mars.algorithm.codes import block_size
-from dist_mars.kernels import cpu, select
-from dist_mars.kernels.tables import DTYPE_CODES
-from dist_mars.kernels.upload import Table, upload
+from dist_mars.comm import quantization as wire
+from dist_mars.kernels import select
+from dist_mars.primitives import library
+from dist_mars.primitives.blocks import block_size
+from dist_mars.primitives.library import DTYPE_CODES
+from dist_mars.primitives.upload import Table, upload
 
 WHOLES, ROWS = 1, 2  # the bits of a launch's mode: which operands it has
 CHUNK_BLOCKS = 16  # what one Triton program takes
@@ -148,7 +149,7 @@ class FusedCodec(Codec):
         self._addresses = Table(torch.int64, self.device)
         self._launch = _launch_on_cpu
         if triton:
-            from dist_mars.kernels.triton_wire import Launcher
+            from dist_mars.comm.triton_quantizer import Launcher
 
             self._launch = Launcher(self._table, self._chunks)
 
@@ -210,7 +211,7 @@ class Job(NamedTuple):
 def _launch_on_cpu(job: Job) -> None:
     pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in job[:5])
     numbers = map(ctypes.c_int64, (*job[5:-1], torch.get_num_threads()))
-    cpu.load().mars_wire(*pointers, *numbers, ctypes.c_float(job.factor))
+    library.load().mars_wire(*pointers, *numbers, ctypes.c_float(job.factor))
 
 
 def codec_for(cuts: Sequence[Cut], steps: Sequence[Tensor]) -> Codec:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import introspection, private
 from dist_mars.mesh.shard import whole
-from dist_mars.stored.format import drop_later_defaults, version_for
+from dist_mars.state_dict.format import drop_later_defaults, version_for
 
 SAVED_A_SHARD = (
     "a checkpoint was written with only this rank's shard of the optimizer's state, and cannot be "

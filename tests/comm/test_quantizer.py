@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sharding.test_layout import Mesh
 
-from dist_mars.kernels import cpu, wire
+from dist_mars.comm import quantizer as wire
+from dist_mars.primitives import library
 from dist_mars.sharding.bucket import Bucket
 from dist_mars.sharding.shard import RowShard
 from dist_mars.sharding.transports.coded import cut_of
@@ -94,7 +95,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def test_each_cpu_build_is_bit_equal_to_the_reference(build, shapes, ranks, dtype, random):
     if build not in ("default", "avx2", "avx512")[: 1 + ("DEFAULT", "AVX2", "AVX512").index(LEVEL)]:
         pytest.skip("this CPU lacks those instructions")
-    with mock.patch.object(cpu, "load", return_value=cpu.load(build)):
+    with mock.patch.object(library, "load", return_value=library.load(build)):
         assert_like_the_reference("cpu", shapes, ranks, dtype, random)
 
 

@@ -7,26 +7,26 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dist_mars.algorithm import codes
 from dist_mars.algorithm.clip import no_gradient
 from dist_mars.algorithm.precision import noise_for
+from dist_mars.algorithm.quantization import dequantize, quantize
 from dist_mars.algorithm.state import (
-    CODED_DTYPES,
     COLUMN_OF,
     FIRST_MOMENTS,
-    FOLDED_KEYS,
+    QUANTIZED_DTYPES,
+    SINGLE_BUFFER_KEYS,
     Buffer,
-    as_real,
-    divisors,
     kernel_key,
     new_step,
     plain_key,
+    second_moment_keys,
 )
 from dist_mars.compat import private
-from dist_mars.engine.cache import State
+from dist_mars.engine.plan import State
 from dist_mars.engine.shard import Shard
-from dist_mars.kernels.strides import same_layout
-from dist_mars.mesh.shard import MeshShard
+from dist_mars.mesh.shard import DTensorShard
+from dist_mars.primitives.blocks import row_dim, scales_shape
+from dist_mars.primitives.strides import as_real, same_layout
 
 
 def conform(state: State, shard: Shard, buffers: list[Buffer], position: int) -> None:
@@ -47,10 +47,12 @@ def conformed(
 
     State arrives in any form: timm's, a wrapper's, or our own from before the model moved.
     """
-    was_folded = not FOLDED_KEYS.isdisjoint(entry)
-    entry = {kernel_key(key) if key in FOLDED_KEYS else key: value for key, value in entry.items()}
+    was_folded = not SINGLE_BUFFER_KEYS.isdisjoint(entry)
+    entry = {
+        kernel_key(key) if key in SINGLE_BUFFER_KEYS else key: value for key, value in entry.items()
+    }
     held = {plain_key(key) for key in entry if key in COLUMN_OF}
-    folds = [buffer.fold for buffer in buffers if buffer.key in FOLDED_KEYS]
+    folds = [buffer.fold for buffer in buffers if buffer.key in SINGLE_BUFFER_KEYS]
     if folds and "exp_avg" in held and not was_folded:
         entry = _folded(entry, shard, folds[0], known="last_grad" in held)
     keys = {kernel_key(buffer.key): buffer.key for buffer in buffers}
@@ -70,7 +72,7 @@ def _folded(entry: Mapping[str, Any], shard: Shard, gamma: float, known: bool) -
     plain = _laid_out(entry, shard, [Buffer(key, dtype, True, "") for key in keys], copy=True)
     m, last = (as_real(private.local(plain[key])) for key in (keys[0], keys[-1]))
     m -= gamma * torch.where(last == no_gradient(), m, last)
-    kept = {key: value for key, value in entry.items() if key not in CODED_DTYPES}
+    kept = {key: value for key, value in entry.items() if key not in QUANTIZED_DTYPES}
     return kept | {"exp_avg": plain["exp_avg"]}
 
 
@@ -85,7 +87,10 @@ def _laid_out(
     entry: Mapping[str, Any], shard: Shard, buffers: Sequence[Buffer], copy: bool = False
 ) -> dict[str, Any]:
     held = {plain_key(key) for key in entry if key in COLUMN_OF}
-    if "exp_avg" in held and {plain_key(buffer.key) for buffer in buffers} & set(divisors()) - held:
+    if (
+        "exp_avg" in held
+        and {plain_key(buffer.key) for buffer in buffers} & set(second_moment_keys()) - held
+    ):
         # An old momentum over a new divisor has no bound, so the tensor starts afresh.
         entry = {
             k: v for k, v in entry.items() if k == "remainder" or k not in ("step", *COLUMN_OF)
@@ -97,8 +102,8 @@ def _laid_out(
         step = fresh.copy_(torch.as_tensor(step).reshape(()))
     result["step"] = step
     for key in _coded_keys(entry):
-        if getattr(entry[key], "dtype", None) != CODED_DTYPES[key]:
-            raise ValueError(f"{key} has been cast: it must be a tensor of {CODED_DTYPES[key]}")
+        if getattr(entry[key], "dtype", None) != QUANTIZED_DTYPES[key]:
+            raise ValueError(f"{key} has been cast: it must be a tensor of {QUANTIZED_DTYPES[key]}")
     if _coded_keys(entry) != _coded_keys(buffer.key for buffer in buffers):
         entry = _recoded(entry, shard, buffers, step)
     for buffer in buffers:
@@ -125,7 +130,7 @@ def _recoded(
     if "exp_inf" in values:  # before a step it is 0, and the first moment is stored over it
         values["exp_inf"] = values["exp_inf"].clamp(min=2.0**-64)
     floor = 2.0**-5 if "exp_inf" in values else 2.0**-10  # low enough for any usual betas
-    new = codes.encoded(values, codes.row_dim(list(shard.param.shape)), noise, floor)
+    new = quantize(values, row_dim(list(shard.param.shape)), noise, floor)
     if "last_grad" in values:  # the mark for none must come through exactly
         none = (values["last_grad"] == no_gradient()).all()
         new["last_grad_codes"].masked_fill_(none, 1)
@@ -167,7 +172,7 @@ def is_cut_otherwise(entry: Mapping[str, Any], shard: Shard) -> bool:
     A change to or from 8-bit state can move the cut, and version 0.1 cut thin tensors by rows.
     """
     m = next((entry[key] for key in FIRST_MOMENTS if key in entry), None)
-    if not isinstance(m, DTensor) or not isinstance(shard, MeshShard):
+    if not isinstance(m, DTensor) or not isinstance(shard, DTensorShard):
         return False
     theirs, ours = ((x.shape, list(x.get_coordinate() or ())) for x in (m.device_mesh, shard.mesh))
     fits = m.shape == shard.param.shape and not isinstance(shard.param, DTensor)
@@ -191,7 +196,7 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _coded_keys(keys: Iterable[str]) -> set[str]:
-    return {key for key in keys if key in CODED_DTYPES}
+    return {key for key in keys if key in QUANTIZED_DTYPES}
 
 
 def _decoded(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -202,10 +207,10 @@ def _decoded(entry: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"it lacks {', '.join(sorted(pairs - keys))}")
     like = entry["exp_avg_codes"]
     for key in keys:
-        shape = list(like.shape) if key.endswith("_codes") else codes.scales_shape(list(like.shape))
+        shape = list(like.shape) if key.endswith("_codes") else scales_shape(list(like.shape))
         if list(entry[key].shape) != shape:
             raise ValueError(f"{key} has shape {tuple(entry[key].shape)}, not {tuple(shape)}")
-    values = codes.decoded({key: private.local(entry[key]) for key in keys})
+    values = dequantize({key: private.local(entry[key]) for key in keys})
     result = {key: value for key, value in entry.items() if key not in keys}
     for key in map(plain_key, keys):
         result[key] = values[key]

@@ -1,0 +1,1 @@
+"""Building blocks for kernels and collectives. Nothing here knows of an optimizer."""

@@ -1,0 +1,40 @@
+"""How a tensor is divided into the blocks that share a scale when it is quantized. Scriptable."""
+
+
+def block_size() -> int:
+    return 128
+
+
+def row_dim(shape: list[int]) -> int:
+    """A row is the dimensions from this one on: the last, and more while it is short."""
+    dim, length = len(shape) - 1, shape[-1]
+    while dim > 1 and length < block_size() // 2:
+        dim -= 1
+        length *= shape[dim]
+    return dim
+
+
+def numel(sizes: list[int]) -> int:
+    product = 1
+    for size in sizes:
+        product *= size
+    return product
+
+
+def is_worth_quantizing(shape: list[int]) -> bool:
+    return len(shape) >= 2 and numel(shape) >= 4096 and numel(shape[1:]) >= 8
+
+
+def scales_shape(shape: list[int]) -> list[int]:
+    dim = row_dim(shape)
+    sizes = shape[:dim]
+    sizes.append((numel(shape[dim:]) + block_size() - 1) // block_size())
+    return sizes
+
+
+def cuts_a_block(shape: list[int], dim: int, pieces: int) -> bool:
+    """Whether that many shards along `dim` would."""
+    if pieces == 1 or dim < row_dim(shape):
+        return False
+    even = dim == row_dim(shape) and shape[dim] % pieces == 0
+    return not (even and numel(shape[dim:]) // pieces % block_size() == 0)
