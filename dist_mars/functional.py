@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
-from dist_mars.engine.plan import Cache
+from dist_mars.engine.plan import StepPlan
 from dist_mars.engine.scripted import scripted_step
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
@@ -19,12 +19,12 @@ from dist_mars.engine.step import Step
 from dist_mars.options import Options, checked_as_new, read_options, refuse_for_part_of_model
 from dist_mars.primitives.strides import is_dense
 from dist_mars.primitives.upload import refuse_set_up_under_capture
-from dist_mars.state_dict.convert import conform
+from dist_mars.state_dict.convert import convert_in_place
 
 # torch's DDP hooks call `step` from the threads that complete their collectives.
 _LOCK = threading.Lock()
 # What holds addresses is kept beside each optimizer, not in it, so that copies leave it out.
-_CACHES: weakref.WeakKeyDictionary[Any, dict[Tensor | None, Cache]] = weakref.WeakKeyDictionary()
+_PLANS: weakref.WeakKeyDictionary[Any, dict[Tensor | None, StepPlan]] = weakref.WeakKeyDictionary()
 
 
 @documented
@@ -90,7 +90,7 @@ class _FunctionalMars:
         if not torch.jit.is_scripting():
             options, params = _checked(options), list(params)
             Settings([options]).check_splits(params, 0)
-            self._part_of_model = introspection.given_part_of_model()
+            self._part_of_model = _is_built_by_a_wrapper()
             if self._part_of_model:
                 refuse_for_part_of_model(options._asdict())
         if len(params) == 0 and not _allow_empty_param_list:
@@ -178,7 +178,7 @@ class _FunctionalMars:
 
     @torch.jit.unused
     def __setstate__(self, state: Any) -> None:
-        """Some pickles have the four flags only among their options."""
+        """Restores a pickle. Some have the four flags only among their options."""
         flags = "amsgrad", "maximize", "foreach", "fused"
         vars(self).update(zip(flags, operator.attrgetter(*flags)(state["options"])))
         vars(self).update(state)
@@ -191,22 +191,22 @@ class _FunctionalMars:
         if self._part_of_model:
             refuse_for_part_of_model(group)
         settings = Settings([read_options(group)])
-        grads = [_as_torch_meant(grad, param) for grad, param in zip(grads, params)]
+        grads = [_with_true_strides(g, p, self._part_of_model) for g, p in zip(grads, params)]
         with _LOCK:
-            caches = _CACHES.setdefault(self, {})
+            plans = _PLANS.setdefault(self, {})
             chosen = [i for i, p in enumerate(params) if grads[i] is not None or p in self.state]
-            if key not in caches or not caches[key].fits(params, chosen, self.state, settings):
+            if key not in plans or not plans[key].is_valid(params, chosen, self.state, settings):
                 shards = [_plain_shard(params[i]) for i in chosen]
                 for i, shard in zip(chosen, shards):
                     refuse_set_up_under_capture(shard.param.device)
-                    conform(self.state, shard, settings.buffers(shard, 0), i)
-                caches[key] = Cache(chosen, [0] * len(chosen), shards, self.state, settings)
+                    convert_in_place(self.state, shard, settings.buffers(shard, 0), i)
+                plans[key] = StepPlan(chosen, [0] * len(chosen), shards, self.state, settings)
             if chosen:
-                Step(caches[key].kernels, [grads[i] for i in chosen], settings).finish(self)
+                Step(plans[key].kernels, [grads[i] for i in chosen], settings).finish(self)
 
     @torch.jit.unused
     def state_dict(self) -> Any:
-        """The state by position, which is what ZeroRedundancyOptimizer consolidates.
+        """Returns the state by position, which is what ZeroRedundancyOptimizer consolidates.
 
         Example:
             >>> moments = opt.state_dict()["state"]
@@ -228,15 +228,18 @@ def _plain_shard(param: Tensor) -> Shard:
     return Shard(param, param)
 
 
-def _as_torch_meant(grad: Tensor | None, param: Tensor) -> Tensor | None:
-    """torch's DDP hooks pass a channels_last gradient's memory as if it were contiguous."""
+def _is_built_by_a_wrapper() -> bool:
+    return bool(introspection.calling_module(*introspection.WRAPPERS))
+
+
+def _with_true_strides(grad: Tensor | None, param: Tensor, in_zero: bool) -> Tensor | None:
+    """Restrides a channels_last gradient, which torch's DDP hooks pass as if it were contiguous."""
     if grad is None or grad.is_sparse or not grad.is_contiguous():
         return grad
     if not param.is_contiguous():
         strides = param.stride() if is_dense(param) else None
     else:  # ZeRO makes the weights contiguous before it builds us, but not DDP's buckets
-        strides = introspection.STRIDES_IN_DDP.get(param)
-        strides = strides if strides and introspection.in_zero() else None
-    if strides and introspection.in_torch_ddp_hook():
+        strides = introspection.STRIDES_IN_DDP.get(param) if in_zero else None
+    if strides and introspection.calling_module(introspection.DDP_HOOKS):
         return grad.as_strided(param.shape, strides)
     return grad

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from copy import copy
 from typing import Any, TypeVar
 
 import torch
@@ -12,18 +12,16 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dist_mars import exact, recipe
-from dist_mars.comm.agreement import together
+from dist_mars.comm.agreement import check_ranks_agree
 from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
-from dist_mars.engine.comm import ALONE
-from dist_mars.engine.plan import Cache
-from dist_mars.engine.settings import Settings
-from dist_mars.engine.step import Scaling, Step
+from dist_mars.engine.step import Scaling
 from dist_mars.groups import Overrides
 from dist_mars.kernels import select
+from dist_mars.mesh.sharding import Sharding
+from dist_mars.optimizer_state import OptimizerState
 from dist_mars.options import DEFAULTS, LATER_OPTIONS, checked_as_new, with_options
 from dist_mars.primitives.upload import capturing
-from dist_mars.roster import Roster
 from dist_mars.state_dict import read, write
 from dist_mars.state_dict.format import drop_later_defaults, upgraded
 from dist_mars.state_dict.write import ShardOfState
@@ -32,11 +30,11 @@ Closure = Callable[[], Any]
 M = TypeVar("M", bound="Mars")
 
 
-def _in_roster(name: str) -> Any:
-    """Wrappers assign to an optimizer's state and groups, and the hook must see that too."""
+def _delegated(name: str) -> Any:
+    """Makes a property for an attribute of OptimizerState, which wrappers may also assign."""
     return property(
-        lambda self: getattr(self._roster, name),
-        lambda self, value: setattr(self._roster, name, value),
+        lambda self: getattr(self._state, name),
+        lambda self, value: setattr(self._state, name, value),
     )
 
 
@@ -58,7 +56,7 @@ class Mars(Optimizer):
         >>> opt.zero_grad()
     """
 
-    state, param_groups = _in_roster("state"), _in_roster("groups")
+    state, param_groups = _delegated("entries"), _delegated("groups")
 
     @with_options
     def __init__(self, params: ParamsT, *args: Any, **options: Any) -> None:
@@ -66,7 +64,8 @@ class Mars(Optimizer):
         defaults = checked_as_new(DEFAULTS | given)
         # As in timm, the 1-D betas do not follow a group's or a scheduler's betas.
         defaults["betas_1d"] = defaults["betas_1d"] or defaults["betas"]
-        self._start([], {}, introspection.given_part_of_model())
+        wrapper = introspection.calling_module(*introspection.WRAPPERS)
+        self._state = OptimizerState([], {}, Sharding(), wrapper)
         super().__init__(params, defaults)
 
     @classmethod
@@ -79,7 +78,7 @@ class Mars(Optimizer):
         overrides: Overrides | None = None,
         **options: Any,
     ) -> M:
-        """The tuned recipe: `mars_type` for the hidden matrices, and AdamW for the rest.
+        """Builds the tuned recipe: `mars_type` for the hidden matrices, and AdamW for the rest.
 
         It sets weight_decay=0.1, max_grad_norm=1.0, skip_nonfinite=True, clip_threshold=None and,
         where it can, keep_last_grad=False. docs/settings.md has its betas and gamma. An option that
@@ -98,59 +97,49 @@ class Mars(Optimizer):
         """
         return cls(lr=lr, **recipe.arguments(model, mars_type, overrides, options))
 
-    def _start(self, groups: list[dict[str, Any]], state: Any, part_of_model: bool) -> None:
-        self._roster = Roster(groups, state, part_of_model)
-
     def __getstate__(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"_part_of_model": self._roster.part_of_model}
-        if self._roster.process_groups():
-            own["state"] = defaultdict(dict, self._roster.saves.watched(self.state))
+        own: dict[str, Any] = {"_part_of_model": bool(self._state.wrapper)}
+        if self._state.process_groups():
+            own["state"] = defaultdict(dict, self._state.save_guard.watch(self.state))
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = dict(state)
-        self._start(own.pop("param_groups"), own.pop("state"), own.pop("_part_of_model", False))
+        groups, entries = own.pop("param_groups"), own.pop("state")
+        self._state = OptimizerState(groups, entries, Sharding(), own.pop("_part_of_model", False))
         super().__setstate__(own)
         self.defaults = LATER_OPTIONS | self.defaults
         self.state.update({k: dict(v) for k, v in self.state.items() if type(v) is ShardOfState})
         for group in self.param_groups:
             group.update(upgraded(group))
 
-    def _enter(self, method: str) -> None:
-        """Raises if this is the wrong moment to call that method."""
-
-    def _complete_groups(self) -> None:
-        for group in self.param_groups:
-            for name, default in LATER_OPTIONS.items():
-                group.setdefault(name, default)
-
     @property
     def grad_norm(self) -> Tensor | None:
         """The last global gradient norm before clipping, of all that this optimizer steps."""
-        return self._roster.grad_norm
+        return self._state.grad_norm
 
     @property
     def skipped_steps(self) -> int:
         """How many steps skipped a tensor since this object was made. Waits for a GPU."""
-        return int(self._roster._skipped)
+        return int(self._state._skipped)
 
     @property
     def kernel(self) -> str:
         """The kernel that steps the parameters; several are joined by "+"."""
-        settings, names = self._roster.structure(self.param_groups), set()
+        settings, names = self._state.settings_without_lr(), set()
         with torch.no_grad():
-            for shard, group in self._roster.shards(settings):
-                o, coded = settings.groups[group], settings.quantizes_state(shard.param, group)
-                names.add(select.choose(shard.weight, o.foreach, o.fused, coded).name)
+            for shard, group in self._state.shards(settings):
+                o, quantized = settings.groups[group], settings.quantizes_state(shard.param, group)
+                names.add(select.choose(shard.weight, o.foreach, o.fused, quantized).name)
         return "+".join(sorted(names))
 
     def summary(self) -> str:
-        """A few lines on what this optimizer does, for a log or a bug report.
+        """Returns a few lines on what this optimizer does, for a log or a bug report.
 
         They give each group's rule, tensors and weights, the kernel, this rank's bytes of state,
-        and the bytes that it sends in an iteration, as the mean over the ranks. ShardedMars adds
-        whether the hook, the overlap and compression are on. Only forward shows whether a model
-        lets the gather overlap, so look again after a few steps.
+        and the bytes that it sent in the last iteration. ShardedMars adds whether the hook, the
+        overlap and compression are on. Only forward shows whether a model lets the gather overlap,
+        so look again after a few steps.
 
         It changes nothing and starts no collective, so one rank may call it alone.
 
@@ -158,17 +147,16 @@ class Mars(Optimizer):
             >>> print(Mars.for_model(model, lr=0.016).summary())
         """
         with torch.no_grad():
-            return self._roster.summary(self.kernel)
+            return self._state.summary(self.kernel)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Asks GradScaler to leave unscaling to us: where it cannot do it, and, as in torch, fused.
+        """Whether GradScaler should leave unscaling to us: for fp16 and, as in torch, if fused.
 
         Not always, because Lightning refuses to clip for an optimizer that says yes.
         """
         fused = any(group["fused"] for group in self.param_groups)
-        fp16 = any(param.dtype == torch.float16 for param in self._roster.params())
-        return fused or fp16
+        return fused or any(param.dtype == torch.float16 for param in self._state.params())
 
     @private.not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -180,7 +168,7 @@ class Mars(Optimizer):
         Example:
             >>> opt.zero_grad()
         """
-        self._enter("zero_grad")
+        self._state.sharding.before_zero_grad()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -192,7 +180,8 @@ class Mars(Optimizer):
         Example:
             >>> opt.add_param_group({"params": torch.nn.Linear(2, 2).parameters(), "lr": 1e-4})
         """
-        self._enter("add_param_group")
+        self._state.sharding.before_access("add_param_group")
+        self._state.consolidated = {}
         named = any("param_names" in group for group in self.param_groups[:1])
         if named and isinstance(param_group, dict):
             param_group.setdefault("param_names", [])  # torch wants names in all groups or none
@@ -203,8 +192,9 @@ class Mars(Optimizer):
         try:
             group.update(checked_as_new(group))
             group.setdefault("format_version", 1)
-            self._roster.structure([self.param_groups[0], group]).check_splits(group["params"], 1)
-            self._roster.check(group["params"])
+            settings = self._state.settings_without_lr([self.param_groups[0], group])
+            settings.check_splits(group["params"], 1)
+            self._state.check(group["params"])
         except ValueError:
             self.param_groups.pop()
             raise
@@ -220,129 +210,90 @@ class Mars(Optimizer):
             >>> model(batch).mean().backward()
             >>> opt.step()
         """
-        if self._is_checkpoint_probe():
-            self._create_state()
+        state, lr = self._state, self.param_groups[0]["lr"]
+        # get_state_dict fakes a step with lr=0 on an empty state, only to have the state made.
+        might_be_fake = not self.state if isinstance(lr, Tensor) else lr == 0
+        if might_be_fake and introspection.calling_module(introspection.STATE_DICT_HELPERS):
+            self._create_state(for_helper=True)
             return None
-        self._enter("step")
+        state.before_step()
         self._complete_groups()
         with torch.set_grad_enabled(self.param_groups[0]["differentiable"]):
             if self.param_groups[0]["exact"]:
-                return self._step_exact(closure)
-            loss = None if closure is None else self._evaluate(closure)
-            self._update()
+                return exact.step(state, closure, self.zero_grad, self._scaling())
+            loss = None if closure is None else torch.enable_grad()(closure)()
+            plan, settings = state.prepare()
+            if plan.params:
+                device = plan.params[0].device
+                if capturing(device) and not all(g["capturable"] for g in self.param_groups):
+                    raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
+                state.make_step(plan, settings, self._scaling()).finish(state)
+                state.sharding.all_gather_params()
+            state.sharding.traffic.end_iteration()
             return loss
 
-    def _is_checkpoint_probe(self) -> bool:
-        """torch.distributed.checkpoint steps once with a rate of 0, only to see the state."""
-        lr = self.param_groups[0]["lr"]
-        return (isinstance(lr, Tensor) or lr == 0) and introspection.in_checkpoint_helper()
+    def _scaling(self) -> Scaling:
+        """Returns the two attributes that GradScaler sets for the length of its step."""
+        return Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
 
-    def _evaluate(self, closure: Closure) -> Any:
-        with torch.enable_grad():
-            return closure()
+    def _complete_groups(self) -> None:
+        for group in self.param_groups:
+            for name, default in LATER_OPTIONS.items():
+                group.setdefault(name, default)
 
-    def _update(self) -> None:
-        cache, settings = self._roster.prepare()
-        if not cache.params:
-            return
-        device = cache.params[0].device
-        if capturing(device) and not all(group["capturable"] for group in self.param_groups):
-            raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
-        step = self._next_step(cache, settings, self._scaling(cache))
-        step.finish(self._roster)
-        if step.scaling.overflow is not None and step.kept is not None:
-            introspection.report_overflow(self, ~step.kept.all())
-        self._roster.publish_weights()
-
-    def _step_exact(self, closure: Closure | None) -> Any:
-        if closure is None:
-            raise ValueError(
-                "exact=True needs step(closure), with a closure that runs forward and backward: "
-                "it evaluates the batch at the previous weights too"
-            )
-        exact.refuse_accumulation(closure)
-        roster = self._roster
-        if any(p.requires_grad and not self.state.get(p) for p in roster.params()):
-            roster.create_state()
-        cache, _ = roster.prepare()
-        if not cache.params:
-            return self._evaluate(closure)
-        roster.fetch_weights()
-        fsdp_modules = [] if cache.comm is ALONE else private.fsdp2_modules()
-        with exact.at_previous_weights(
-            cache, partial(roster.publish_weights, exactly=True), fsdp_modules
-        ):
-            self.zero_grad()
-            self._evaluate(closure)
-        cache, settings = roster.prepare()
-        kernels = exact.with_last_grads(self._next_step(cache, settings, self._scaling(cache)))
-        self.zero_grad()
-        loss = self._evaluate(closure)
-        step = self._next_step(cache, roster.settings(roster.groups), self._scaling(cache))
-        step.kernels = kernels
-        exact.finish(step, roster)
-        roster.publish_weights()
-        return loss
-
-    def _next_step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
-        if problem := self._roster.saves.problem():
-            raise RuntimeError(problem)
-        return self._roster.step_on_grads(cache, settings, scaling)
-
-    def _scaling(self, cache: Cache) -> Scaling:
-        """GradScaler sets these two for the length of its step."""
-        given = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        device = cache.params[0].device
-        return Scaling(*(None if t is None else t.to(device).reshape(()) for t in given))
-
-    def _create_state(self) -> None:
-        self._roster.create_state()
-        if introspection.in_checkpoint_helper():
-            # With flatten_optimizer_state_dict, it demands the keys of the live groups.
-            for live in self.param_groups:
-                drop_later_defaults(live)
+    def _create_state(self, for_helper: bool) -> None:
+        self._state.create_entries()
+        # With flatten_optimizer_state_dict, set_state_dict demands the keys of the live groups.
+        for live in self.param_groups if for_helper else ():
+            drop_later_defaults(live)
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's, with an entry for every trainable parameter, stepped yet or not.
+        """Returns the state as torch does, with an entry for every trainable parameter.
 
-        If the state is sharded this is one rank's part, and after it is pickled step() raises.
-        full_state_dict gives the whole.
+        If the state is sharded this is one rank's shard, as DTensors, and after it is pickled
+        step() raises. full_state_dict and consolidate_state_dict give all of it.
 
         Example:
             >>> torch.save(Mars(model.parameters()).state_dict(), "optimizer.pt")
         """
-        stored = self.shard_state_dict()
-        if "state" in stored:  # a hook may have taken it out
-            stored["state"] = self._roster.saves.watched(stored["state"])
+        caller = introspection.calling_module(*introspection.TRANSFERS)
+        stored = self._local_state_dict(caller.startswith(introspection.STATE_DICT_HELPERS))
+        # torch.distributed.checkpoint needs the same form on every rank.
+        if self._state.consolidated and not caller:
+            stored["state"] = {key: copy(entry) for key, entry in self._state.consolidated.items()}
+        elif "state" in stored:  # a hook may have taken it out
+            stored["state"] = self._state.save_guard.watch(stored["state"])
         return stored
 
     def shard_state_dict(self) -> dict[str, Any]:
-        """This rank's part of the state, for a file from each rank. It loads on as many ranks.
+        """Returns this rank's shard, for a file from each rank. It loads on as many ranks.
 
         Example:
             >>> torch.save(opt.shard_state_dict(), f"optimizer-{rank}.pt")
         """
-        self._enter("state_dict")
-        self._create_state()
-        for param in set(self.state) - set(self._roster.params()):
+        return self._local_state_dict(for_helper=False)
+
+    def _local_state_dict(self, for_helper: bool) -> dict[str, Any]:
+        self._state.sharding.before_access("state_dict")
+        self._create_state(for_helper)
+        self._state.is_aliased, params = True, self._state.params()
+        for param in set(self.state) - set(params):
             if isinstance(param, Tensor):  # replaced in its group, as accelerate does for FSDP2
                 del self.state[param]
-        if self._roster.process_groups():
-            # An earlier look may have made these on this rank alone.
-            for param in [
-                p for p in self._roster.params() if not p.requires_grad and p.grad is None
-            ]:
-                if param in self.state and not self.state[param].get("step", 0):
-                    del self.state[param]
+        for param in params if self._state.process_groups() else ():
+            # An earlier call may have made a frozen parameter's entry on this rank alone.
+            is_frozen = not param.requires_grad and param.grad is None
+            if is_frozen and param in self.state and not self.state[param].get("step", 0):
+                del self.state[param]
         stored = super().state_dict()
         if "state" in stored:
-            stored["state"] = write.written(stored["state"])
+            stored["state"] = write.write_entries(stored["state"], for_helper)
         for group in stored.get("param_groups", ()):
-            write.write_group(group)
+            write.write_group(group, for_helper)
         return stored
 
     def full_state_dict(self, to: int | None = None) -> dict[str, Any]:
-        """A state dict of whole CPU tensors, gathered one at a time. Call it on every rank.
+        """Gathers a state dict of full CPU tensors, one at a time. Call it on every rank.
 
         Args:
             to (default None): if given, only that global rank keeps the tensors, and the others
@@ -353,7 +304,7 @@ class Mars(Optimizer):
             ...     torch.save(whole, "optimizer.pt")
         """
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
-        stored = write.gathered(self.shard_state_dict(), keep)
+        stored = write.gather_state(self.shard_state_dict(), keep)
         return stored if keep else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -371,21 +322,21 @@ class Mars(Optimizer):
         for hook in before:
             stored = hook(self, stored) or stored
 
-        roster = self._roster
+        state = self._state
 
         def load() -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-            live, theirs = read.arranged(roster.groups, stored)
+            live, theirs = read.arranged(state.groups, stored)
             groups = read.merged_groups(live, theirs)
-            settings = roster.structure(groups)
-            return groups, read.loaded_state(groups, theirs, settings, roster.shard_of, self.state)
+            settings, shard_of = state.settings_without_lr(groups), state.sharding.shard_of
+            return groups, read.loaded_state(groups, theirs, settings, shard_of, self.state)
 
         with torch.inference_mode(False), torch.no_grad():
-            groups, state = together(
-                roster.process_groups(), load, read.describe, "the state", roster.params()
+            groups, entries = check_ranks_agree(
+                state.process_groups(), load, read.describe, "the state", state.params()
             )
-        self._enter("load_state_dict")
-        roster.drop_cache()
-        self.state = defaultdict(dict, state)
+        state.sharding.before_load()
+        state.drop_plan()
+        self.state, state.consolidated = defaultdict(dict, entries), {}
         for live, group in zip(self.param_groups, groups):
             if isinstance(live["lr"], Tensor) and not live["lr"].requires_grad:
                 group["lr"] = live["lr"].fill_(float(group["lr"]))  # a CUDA graph may read it
@@ -394,6 +345,6 @@ class Mars(Optimizer):
         self.param_groups += groups[len(self.param_groups) :]
         self._complete_groups()
         with torch.inference_mode(False), torch.no_grad():
-            roster.recut_state(roster.structure(roster.groups))
+            state.reshard(state.settings_without_lr())
         for hook in after:
             hook(self)

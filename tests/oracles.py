@@ -25,7 +25,7 @@ def timm_optim():
 
 def whole(tensor):
     if isinstance(tensor, DTensor) and tensor.is_cuda:  # full_tensor() crashes under gloo
-        tensor = shard.whole(tensor)
+        tensor = shard.full_tensor(tensor)
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
 
 

@@ -10,22 +10,22 @@ from dist_mars import Mars
 from dist_mars.bench import report, timing
 from dist_mars.bench.shapes import SHAPES, Shapes, llama_7b
 from dist_mars.bench.step import weights_with_gradients
-from dist_mars.mesh.partition import deal, matrix_cost
+from dist_mars.mesh.partition import assign, matrix_cost
 
 MUON = "torch Muon"
 
 
 def hidden(model: Shapes) -> Shapes:
-    """An embedding, a head or a stem has a shape of its own, or shares it with just one other."""
+    """Returns the shapes that occur more than twice, unlike an embedding's or a head's."""
     counts = Counter(model)
     return [shape for shape in model if len(shape) == 2 and counts[shape] > 2]
 
 
 def fullest_share(matrices: Shapes, ranks: int) -> float:
-    """1 is an even share."""
-    piles = tuple((count, matrix_cost(*shape)) for shape, count in Counter(matrices).items())
+    """Returns the busiest rank's work over an even share."""
+    batches = tuple((count, matrix_cost(*shape)) for shape, count in Counter(matrices).items())
     loads: Counter[int] = Counter()
-    for (_, cost), shares in zip(piles, deal(piles, ranks)):
+    for (_, cost), shares in zip(batches, assign(batches, ranks)):
         loads.update({owner: cost * (share.stop - share.start) for owner, share in shares.items()})
     return max(loads.values()) * ranks / loads.total()
 

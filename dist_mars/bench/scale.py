@@ -12,13 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_mars import Mars, ShardedMars
 from dist_mars.bench import report, shapes, timing
 from dist_mars.bench.step import weights_with_gradients
+from dist_mars.compat import ddp as ddp_compat
 from dist_mars.compat import private
-from dist_mars.sharding import layout
+from dist_mars.sharding.ddp import partition
 
 
 def fullest_share(model: shapes.Shapes, ranks: int) -> float:
-    """Rank 0 has a full shard of everything, so it is the fullest. 1 is an even share."""
-    held = sum(math.prod(layout.shard_shape(shape, ranks, 0)) for shape in model)
+    """Returns rank 0's state over an even share. It has the longest shard of everything."""
+    held = sum(math.prod(partition.shard_shape(shape, ranks, 0)) for shape in model)
     return held * ranks / sum(map(math.prod, model))
 
 
@@ -64,7 +65,7 @@ class Weights(torch.nn.Module):
 
 
 def one_rank_of(ranks: int, model: shapes.Shapes) -> dict[str, Any]:
-    """Rank 0's real code, stepping in backward, on tensors and a group that hold no data."""
+    """Counts what rank 0 does, stepping in backward, on tensors and a group that hold no data."""
     private.init_fake_process_group(ranks)
     try:
         ddp = DistributedDataParallel(Weights(model), init_sync=False)
@@ -77,7 +78,7 @@ def one_rank_of(ranks: int, model: shapes.Shapes) -> dict[str, Any]:
         row: dict[str, Any] = {"ranks": ranks, "planning s": time.perf_counter() - start}
         row["state MB"] = sum(tensor.nbytes for tensor in state) / 1e6
         with (
-            mock.patch.object(private, "rebuild_ddp_buckets"),  # it reads what it broadcasts
+            mock.patch.object(ddp_compat, "rebuild_buckets"),  # it reads what it broadcasts
             mock.patch.object(private, "reduce_scatter", wraps=private.reduce_scatter) as scatters,
             mock.patch.object(private, "all_gather", wraps=private.all_gather) as gathers,
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces,

@@ -14,16 +14,16 @@ from dist_mars.compat import private
 T = TypeVar("T")
 
 
-def together(
+def check_ranks_agree(
     groups: Sequence[dist.ProcessGroup],
     action: Callable[[], T],
     describe: Callable[[T], list[str]],
     subject: str,
     params: Any,
 ) -> T:
-    """Runs `action`. Raises on every rank if it fails on one, or if the descriptions differ.
+    """Runs `action`, and raises on every rank if it fails on one, or if the descriptions differ.
 
-    `params` is any nest of lists and dicts that holds this rank's parameters.
+    `params` is any nest of lists and dicts with this rank's parameters, to find their GPU.
     """
     if not groups:
         return action()
@@ -40,7 +40,7 @@ def raise_on_all_ranks(
     params: Any = (),
     relayed: tuple[type[Exception], ...] = (),
 ) -> Iterator[list[str]]:
-    """`together` for a block, which adds its description to the list that it is given.
+    """Raises on every rank if the block raises on one, or if the lines that it appends differ.
 
     An error of a `relayed` type reaches the other ranks as it is, and any other as a ValueError.
     """
@@ -75,7 +75,7 @@ def raise_on_all_ranks(
 
 
 def gather_objects(value: Any, groups: Sequence[dist.ProcessGroup], params: Any) -> dict[int, Any]:
-    """Every rank's `value`, by global rank, along one mesh dimension after another."""
+    """Gathers every rank's `value` over one group after another, keyed by global rank."""
     gpu = next((p.device for p in private.leaves(params) if getattr(p, "is_cuda", False)), None)
     known = {dist.get_rank(): value}
     for group in groups:

@@ -1,5 +1,5 @@
-// The 8-bit code on the wire, for a table of tensors. algorithm/wire.py states the code, and
-// kernels/wire.py the slots.
+// Quantizes and dequantizes a table of tensors. quantization.py states the format, and quantizer.py
+// the layout of a chunk.
 
 #include <algorithm>
 
@@ -8,29 +8,29 @@
 
 namespace {
 
-enum Mode { WHOLES = 1, ROWS = 2, BOTH = 3 };
+enum Mode { FULL = 1, BUFFERS = 2, BOTH = 3 };
 
-// A row of wire.py's table. A test compares the names and their order.
-struct Cut {
-    int64_t runs, total, per, line, start, key;
-    float* step;
-    int64_t codes, scales, first_chunk;
+// An entry of quantizer.py's table. A test compares the names and their order.
+struct BlockLayout {
+    int64_t runs, total, shard, row, start, key;
+    float* counter;
+    int64_t values, scales, first_program;
 };
 
 struct Job {
-    const Cut* cuts;
+    const BlockLayout* layouts;
     const int64_t* owners;
-    void* const* wholes;
-    void* rows;
-    char* slots;
-    int64_t tensors, slot_count, width, slot_bytes, sources;
+    void* const* tensors;
+    void* buffers;
+    char* chunks;
+    int64_t tensor_count, chunk_count, width, chunk_bytes, sources;
     float factor;
 };
 
-// Where one block of one slot lies. The offsets count elements.
+// Where one block of one chunk lies. The offsets count elements.
 struct Block {
-    int64_t number, whole, row;
-    char* codes;
+    int64_t number, full, buffer;
+    char* values;
     float* scale;
     int size;
 };
@@ -49,13 +49,13 @@ INLINE void store_value(void* base, int64_t i, int n, Floats x) {
 }
 
 template <Dtype D, int MODE>
-INLINE void encode(const Block& block, const void* whole, const void* row, uint32_t seed) {
+INLINE void quantize(const Block& block, const void* full, const void* buffer, uint32_t seed) {
     alignas(64) float x[BLOCK];
     Words high{};  // as integers, so that a NaN wins
     each_of_block(block.size, [&](int64_t i, int n) ALWAYS {
-        Floats value = MODE & ROWS ? load<Floats, D>(row, block.row + i, n) : load<Floats, D>(whole, block.whole + i, n);
+        Floats value = MODE & BUFFERS ? load<Floats, D>(buffer, block.buffer + i, n) : load<Floats, D>(full, block.full + i, n);
         if (MODE == BOTH) {
-            Floats old = load<Floats, D>(whole, block.whole + i, n);
+            Floats old = load<Floats, D>(full, block.full + i, n);
             value = (Words)value == (Words)old ? Floats{} : value - old;
         }
         write(x, i, LANES<Floats>, value);
@@ -69,67 +69,67 @@ INLINE void encode(const Block& block, const void* whole, const void* row, uint3
         Floats noise = __builtin_convertvector((SignedWords)(hashed(keys) >> 8), Floats) * 0x1p-24f;
         keys += LANES<Words>;
         Floats y = (Floats)(bits & 0x7FFFFFFF) * inverse;
-        SignedWords code = __builtin_convertvector(root(y), SignedWords);
-        Floats low = __builtin_convertvector(code, Floats);
-        code = y - low * low > noise * (2 * low + 1) ? code + 1 : code;
-        write8<0>(block.codes, i, n, (Words)(bits < 0 ? -code : code));
+        SignedWords q = __builtin_convertvector(root(y), SignedWords);
+        Floats low = __builtin_convertvector(q, Floats);
+        q = y - low * low > noise * (2 * low + 1) ? q + 1 : q;
+        write8<0>(block.values, i, n, (Words)(bits < 0 ? -q : q));
     });
 }
 
 template <Dtype D, int MODE>
-INLINE void decode(const Block& block, void* whole, void* row, int64_t sources, int64_t stride, float factor) {
-    prefetch_codes(block.codes, 0);
+INLINE void dequantize(const Block& block, void* full, void* buffer, int64_t sources, int64_t stride, float factor) {
+    prefetch_codes(block.values, 0);
     each_of_block(block.size, [&](int64_t i, int n) ALWAYS {
-        Floats total = MODE & WHOLES ? load<Floats, D>(whole, block.whole + i, n) : load<Floats, D>(row, block.row + i, n);
+        Floats total = MODE & FULL ? load<Floats, D>(full, block.full + i, n) : load<Floats, D>(buffer, block.buffer + i, n);
         for (int64_t at = 0; at < sources * stride; at += stride) {
-            Floats code = __builtin_convertvector(read8<true>(block.codes + at, i, n), Floats);
-            Floats value = code * (Floats)((Words)code & 0x7FFFFFFF) * block.scale[at / 4];
+            Floats q = __builtin_convertvector(read8<true>(block.values + at, i, n), Floats);
+            Floats value = q * (Floats)((Words)q & 0x7FFFFFFF) * block.scale[at / 4];
             total = value == 0 ? total : total + value;
         }
-        store_value<D>(MODE & ROWS ? row : whole, (MODE & ROWS ? block.row : block.whole) + i, n, total * factor);
+        store_value<D>(MODE & BUFFERS ? buffer : full, (MODE & BUFFERS ? block.buffer : block.full) + i, n, total * factor);
     });
 }
 
-// The threads of the team share the lines of one tensor's shard.
+// The threads of the team share the rows of one tensor's shard.
 template <Dtype D, int MODE>
-void run_shard(const Job job, int64_t tensor, int64_t slot) {
-    const Cut cut = job.cuts[tensor];
-    const int64_t owner = job.owners[slot], count = std::clamp<int64_t>(cut.total - owner * cut.per, 0, cut.per);
-    const int64_t in_run = cut.per / cut.line, in_line = (cut.line + BLOCK - 1) / BLOCK;
-    const uint32_t seed = hashed(hashed(uint32_t(cut.key + 4 * owner + MODE)) + uint32_t(*cut.step));
-    void* whole = MODE & WHOLES ? job.wholes[tensor] : nullptr;
-    char* bytes = job.slots + slot * job.slot_bytes;
+void run_shard(const Job job, int64_t tensor, int64_t chunk) {
+    const BlockLayout layout = job.layouts[tensor];
+    const int64_t owner = job.owners[chunk], count = std::clamp<int64_t>(layout.total - owner * layout.shard, 0, layout.shard);
+    const int64_t in_run = layout.shard / layout.row, in_row = (layout.row + BLOCK - 1) / BLOCK;
+    const uint32_t seed = hashed(hashed(uint32_t(layout.key + 4 * owner + MODE)) + uint32_t(*layout.counter));
+    void* full = MODE & FULL ? job.tensors[tensor] : nullptr;
+    char* bytes = job.chunks + chunk * job.chunk_bytes;
 #pragma omp for schedule(static) nowait
-    for (int64_t line = 0; line < cut.runs * in_run; line++) {
-        const int64_t run = line / in_run, begin = line % in_run * cut.line, end = std::min(begin + cut.line, count);
-        for (int64_t at = begin, number = line * in_line; at < end; at += BLOCK, number++) {
+    for (int64_t row = 0; row < layout.runs * in_run; row++) {
+        const int64_t run = row / in_run, begin = row % in_run * layout.row, end = std::min(begin + layout.row, count);
+        for (int64_t at = begin, number = row * in_row; at < end; at += BLOCK, number++) {
             const Block block{
                 number,
-                run * cut.total + owner * cut.per + at,
-                slot * job.width + cut.start + run * count + at,
-                bytes + cut.codes + run * cut.per + at,
-                reinterpret_cast<float*>(bytes + cut.scales) + number,
+                run * layout.total + owner * layout.shard + at,
+                chunk * job.width + layout.start + run * count + at,
+                bytes + layout.values + run * layout.shard + at,
+                reinterpret_cast<float*>(bytes + layout.scales) + number,
                 int(std::min<int64_t>(BLOCK, end - at)),
             };
-            if (job.sources < 0) encode<D, MODE>(block, whole, job.rows, seed);
-            else decode<D, MODE>(block, whole, job.rows, job.sources, job.slot_count * job.slot_bytes, job.factor);
+            if (job.sources < 0) quantize<D, MODE>(block, full, job.buffers, seed);
+            else dequantize<D, MODE>(block, full, job.buffers, job.sources, job.chunk_count * job.chunk_bytes, job.factor);
         }
     }
 }
 
 template <Dtype D>
 void run(const Job& job, int64_t mode, int threads) {
-    auto run_one = mode == WHOLES ? run_shard<D, WHOLES> : mode == ROWS ? run_shard<D, ROWS> : run_shard<D, BOTH>;
-#pragma omp parallel num_threads(threads) if (job.slot_count * job.slot_bytes > 1 << 16)
-    for (int64_t slot = 0; slot < job.slot_count; slot++)
-        for (int64_t tensor = 0; tensor < job.tensors; tensor++) run_one(job, tensor, slot);
+    auto run_one = mode == FULL ? run_shard<D, FULL> : mode == BUFFERS ? run_shard<D, BUFFERS> : run_shard<D, BOTH>;
+#pragma omp parallel num_threads(threads) if (job.chunk_count * job.chunk_bytes > 1 << 16)
+    for (int64_t chunk = 0; chunk < job.chunk_count; chunk++)
+        for (int64_t tensor = 0; tensor < job.tensor_count; tensor++) run_one(job, tensor, chunk);
 }
 
 }  // namespace
 
-extern "C" void mars_wire(const void* cuts, const int64_t* owners, void* const* wholes, void* rows, char* slots,
-                          int64_t tensors, int64_t slot_count, int64_t width, int64_t slot_bytes, int64_t sources,
+extern "C" void mars_quantize(const void* layouts, const int64_t* owners, void* const* tensors, void* buffers, char* chunks,
+                          int64_t tensor_count, int64_t chunk_count, int64_t width, int64_t chunk_bytes, int64_t sources,
                           int64_t mode, int64_t dtype, int64_t threads, float factor) {
-    const Job job{static_cast<const Cut*>(cuts), owners, wholes, rows, slots, tensors, slot_count, width, slot_bytes, sources, factor};
+    const Job job{static_cast<const BlockLayout*>(layouts), owners, tensors, buffers, chunks, tensor_count, chunk_count, width, chunk_bytes, sources, factor};
     (dtype == BF16 ? run<BF16> : dtype == F16 ? run<F16> : run<F32>)(job, mode, threads);
 }

@@ -1,26 +1,24 @@
-"""Every use of a private or release-dependent torch name. Each has a test of its effect."""
+"""Shims over private or release-dependent names of torch. patches.py has what changes torch."""
 
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
 
-def reduce_scatter(output: Tensor, source: Tensor, op: Any, group: Any) -> Any:
+def reduce_scatter(output: Tensor, source: Tensor, group: Any) -> Any:
     call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    return call(output, source, op, group=group, async_op=True)
+    return call(output, source, group=group, async_op=True)
 
 
 def all_gather(output: Tensor, source: Tensor, group: Any) -> Any:
@@ -29,35 +27,38 @@ def all_gather(output: Tensor, source: Tensor, group: Any) -> Any:
 
 
 def wait_for_messages(works: list[Any], group: Any) -> None:
-    """Left to itself, a gloo send or receive ignores a time-out that was changed later."""
+    """Waits for gloo sends and receives, with the time-out that the group has now."""
     for work in works:
         work.wait(timeout_of(group, torch.device("cpu")))
 
 
-def twin_of(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    """A new group of the same ranks, which only they make, and only once.
+def new_group(
+    parent: dist.ProcessGroup, ranks: Sequence[int], name: str, device: torch.device
+) -> dist.ProcessGroup:
+    """Makes a group of those ranks of `parent`. Only they take part.
 
-    new_group needs either the whole world, or members that have made equally many groups.
+    dist.new_group needs either the whole world, or members that have made equally many groups.
     """
     c10d: Any = dist.distributed_c10d
-    ranks, world = dist.get_process_group_ranks(group), c10d._get_default_group()
+    members, world = [dist.get_global_rank(parent, rank) for rank in ranks], c10d.GroupMember.WORLD
     # While the world is bound to a GPU, NCCL would split its communicator, which takes all ranks.
     bound, world.bound_device_id = world.bound_device_id, None
     try:
-        twin, _ = c10d._new_process_group_helper(
-            group.size(),
-            group.rank(),
-            ranks,
-            dist.Backend(dist.get_backend(group)),
+        group, _ = c10d._new_process_group_helper(
+            len(members),
+            members.index(dist.get_rank()),
+            members,
+            dist.Backend(dist.get_backend(parent)),
             c10d._get_default_store(),
-            f"{group.group_name}:dist_mars",
-            timeout=timeout_of(group, device),
-            group_desc="dist_mars_gather",
+            name,
+            timeout=timeout_of(parent, device),
+            device_id=device if device.type == "cuda" else None,
+            group_desc="dist_mars",
         )
     finally:
         world.bound_device_id = bound
-    c10d._world.pg_group_ranks[twin] = {rank: i for i, rank in enumerate(ranks)}
-    return twin
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
+    return group
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
@@ -66,7 +67,7 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
 
 
 def hide_thread_from_profiler() -> None:
-    """A gloo send or receive that outlives the profile that saw it start corrupts the heap."""
+    """Stops profiling this thread: a gloo message that outlives its profile corrupts the heap."""
     torch.autograd._enable_record_function(False)
 
 
@@ -78,12 +79,12 @@ def init_fake_process_group(ranks: int) -> None:
 
 
 def not_compiled(function: F) -> F:
-    """Like torch.compiler.disable, without importing the compiler until it is called."""
+    """Acts as torch.compiler.disable, but imports the compiler only at the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def plain_tensors() -> AbstractContextManager:
-    """In here, no subclass's __torch_function__ is called."""
+    """Returns a context in which no subclass's __torch_function__ is called."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
@@ -99,74 +100,19 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
-def before_collectives(callback: Callable[[], None]) -> AbstractContextManager:
-    """In here, `callback` runs before each operation of torch.distributed in this thread."""
-
-    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
-        supports_higher_order_operators = True
-
-        @classmethod
-        def ignore_compile_internals(cls) -> bool:
-            return True
-
-        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if "c10d" in func.namespace and "wait" not in func.__name__:
-                callback()
-            return func(*args, **kwargs or {})
-
-    return Mode()
-
-
 def own_parameters(module: torch.nn.Module) -> list[Any]:
-    """As parameters(recurse=False), in a tenth of the time."""
+    """Returns parameters(recurse=False), in a tenth of the time."""
     return list(module._parameters.values())
 
 
-def replace_parameters(module: torch.nn.Module, wrap: Callable[[dict], Any]) -> Callable[[], None]:
-    """Puts a stand-in for the dict in which `module.weight` is looked up. The result undoes it."""
-    own = module._parameters
-    if not isinstance(own, dict):  # it has one already
-        return lambda: None
-    vars(module)["_parameters"] = wrap(own)
-    return lambda: vars(module).update(_parameters=own)
-
-
-class _BeforeCall(NamedTuple):
-    module: torch.nn.Module
-    hook: Callable[[], None]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.hook()
-        return self.module._call_impl(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return type(None), ()  # a copy of the module has none
-
-
-def before_call(module: torch.nn.Module, hook: Callable[[], None]) -> Callable[[], None]:
-    """A forward pre-hook, unless Module.compile() has its place. The result removes it.
-
-    A real one would be copied, pickled and scripted with the module, and turn off fused paths.
-    """
-    call = _BeforeCall(module, hook)
-
-    def remove() -> None:
-        if module._compiled_call_impl is call:
-            vars(module)["_compiled_call_impl"] = None
-
-    if module._compiled_call_impl is None:
-        vars(module)["_compiled_call_impl"] = call
-    return remove
-
-
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
-    """What `module` wraps, if it comes from torch.compile or checkpoint_wrapper."""
+    """Returns what `module` wraps, if it comes from torch.compile or checkpoint_wrapper."""
     children = dict(module.named_children())
     return children.get("_orig_mod", children.get("_checkpoint_wrapped_module"))
 
 
 def leaves(tree: Any) -> list[Any]:
-    """All that is inside nested lists, tuples and dicts."""
+    """Returns all that is inside nested lists, tuples and dicts."""
     return torch.utils._pytree.tree_leaves(tree)
 
 
@@ -175,20 +121,15 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def wrapper_tensor(cls: Any, like: Tensor, inner: Tensor) -> Any:
-    """A tensor of class `cls` with no memory: `like`'s shape, and `inner`'s dtype and device."""
+    """Makes a `cls` without memory, of `like`'s shape and `inner`'s dtype and device."""
     return Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), dtype=inner.dtype, device=inner.device
     )
 
 
 def is_composite(op: Any) -> bool:
-    """Whether an ATen operation is written in terms of others."""
+    """Returns whether an ATen operation is written in terms of others."""
     return op._can_decompose()
-
-
-def support_foreach(cls: type[Tensor]) -> None:
-    """Without this, clip_grad_norm_ takes tensors of this class one by one."""
-    torch.utils._foreach_utils._foreach_supported_types.append(cls)
 
 
 def has_accumulate_hook(param: Tensor) -> bool:
@@ -196,7 +137,7 @@ def has_accumulate_hook(param: Tensor) -> bool:
 
 
 def form_check(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """Tells if as many others have the same classes, shapes, strides, dtypes, devices and flags.
+    """Returns a test of whether other tensors have these classes, shapes, strides and dtypes.
 
     It is the compiler's own check, ten times faster than Python's. It may say no without cause.
     """
@@ -207,52 +148,13 @@ def form_check(tensors: Sequence[Any]) -> Callable[..., bool]:
 
 
 def named_range(name: str) -> AbstractContextManager:
-    """torch.profiler.record_function, which costs 20 microseconds even with no profiler on."""
+    """Names a range while profiling. record_function alone always costs 20 microseconds."""
     profiling = torch.autograd.profiler._is_profiler_enabled
     return torch.profiler.record_function(name) if profiling else nullcontext()
 
 
-def around_compiled(
-    before_call: Callable[[Any, Any, Any], None], before_graph: Callable[[Sequence[Any]], None]
-) -> bool:
-    """Reports each call of what torch.compile returned, before its guards, and each graph's run.
-
-    The first gets a key for the callable, what it wraps, and the arguments. The second gets the
-    inputs, also of whatever else is under torch.compiler.disable. torch has no hook for either,
-    but both wrappers ask one function what the compiler is to do. Returns whether they still do.
-    """
-    from torch._dynamo import eval_frame
-
-    ask: Any = getattr(eval_frame, "_callback_from_stance", None)
-    if ask is None:
-        return False
-
-    def asked(callback: Any) -> Any:
-        names = sys._getframe(1).f_locals
-        if callback is None:
-            before_graph(names.get("args", ()))
-        elif "fn" in names:
-            before_call(names["self"], names["fn"], (names["args"], names["kwargs"]))
-        return ask(callback)
-
-    eval_frame._callback_from_stance = asked
-    seen: list[Any] = []
-    report, before_graph = before_graph, seen.extend
-    torch.compiler.disable(lambda _: None)(ask)
-    before_graph = report
-    return any(thing is ask for thing in seen)
-
-
-def before_compiling(callback: Callable[[Any], None]) -> None:
-    """torch.compiler.reset() forgets it, so ask again each time that it matters."""
-    from torch._dynamo.callback import callback_handler
-
-    if callback not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(callback)
-
-
 def is_tracing() -> bool:
-    """Whether make_fx or torch.jit.trace is recording, which sees only torch's own operations."""
+    """Returns whether make_fx or jit.trace is recording. They see only torch's operations."""
     proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     pre_dispatch = torch._ops._len_torch_dispatch_stack_pre_dispatch()
     return proxy is not None or pre_dispatch > 0 or torch.jit.is_tracing()
@@ -268,12 +170,12 @@ def register_dict_class(cls: type, attribute: str) -> None:
 
 
 def version(tensor: Tensor) -> int:
-    """How many times `tensor` has been written in place."""
+    """Returns how many times `tensor` has been written in place."""
     return tensor._version
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this rank holds of `tensor`. Unlike to_local(), it is the tensor inside, not a view."""
+    """Returns a DTensor's local tensor itself, where to_local() would return a view."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
@@ -281,12 +183,12 @@ inside_dtensor = operator.attrgetter("_local_tensor")
 
 
 def chunk_cat(tensors: list[Tensor], out: Tensor) -> None:
-    """Row r of `out` gets chunk r of each tensor's rows, padded with zeros. One launch."""
+    """Copies chunk r of each tensor's rows into row r of `out`, padded with zeros."""
     torch._chunk_cat(tensors, 0, len(out), out=out)
 
 
 def dtensor_around(part: Tensor, mesh: Any, placements: Any, like: Tensor) -> Tensor:
-    """A DTensor of `like`'s shape whose local tensor is `part` itself, on whatever device."""
+    """Makes a DTensor of `like`'s shape whose local tensor is `part` itself, on any device."""
     wrapped = DTensor.from_local(part, mesh, placements, shape=like.shape, stride=like.stride())
     if wrapped.device.type == part.device.type:
         return wrapped
@@ -295,7 +197,7 @@ def dtensor_around(part: Tensor, mesh: Any, placements: Any, like: Tensor) -> Te
 
 
 def grouped_mm() -> Any:
-    """The operator behind torch.nn.functional.grouped_mm, which FlopCounterMode does not count."""
+    """Returns the operator behind F.grouped_mm, which FlopCounterMode does not count."""
     return torch.ops.aten._grouped_mm
 
 
@@ -305,17 +207,17 @@ def cpu_multiplies_bf16() -> bool:
 
 
 def is_implicit_zero(tensor: Tensor) -> bool:
-    """Autograd gives some gradients, such as that of sgn, as zeros that have no memory."""
+    """Returns whether it is zeros without memory, as autograd gives for sgn's gradient."""
     return tensor._is_zerotensor()
 
 
 def is_flattened(param: Tensor) -> bool:
-    """By FSDP1, or by DeepSpeed's stage 3."""
+    """Returns whether FSDP1, or DeepSpeed's stage 3, has flattened it."""
     return any(hasattr(param, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
 
 
 def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
-    """The hooks to run before and after load_state_dict."""
+    """Returns the hooks to run before and after load_state_dict."""
     return (
         list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
         list(optimizer._optimizer_load_state_dict_post_hooks.values()),
@@ -337,7 +239,7 @@ def scriptable_on_request(cls: C) -> C:
 
 
 def register_functional(optimizer: type, functional: type) -> None:
-    """Tell torch.distributed.optim which functional class stands for `optimizer`."""
+    """Tells torch.distributed.optim which functional class stands for `optimizer`."""
     if not dist.is_available():
         return
     with warnings.catch_warnings():
@@ -346,65 +248,9 @@ def register_functional(optimizer: type, functional: type) -> None:
     register_functional_optim(optimizer, functional)
 
 
-def after_ddp_backward(callback: Callable[[], None]) -> None:
-    """From the last bucket's hook: run `callback` once DDP has written the gradients."""
-    engine = torch.autograd.Variable._execution_engine
-    # DDP queues its own callback after the hook returns, so ours has to queue itself again.
-    engine.queue_callback(lambda: engine.queue_callback(callback))
-
-
 def fsdp2_modules() -> list[Any]:
-    """Every module that fully_shard has been applied to."""
+    """Returns every module that fully_shard has been applied to."""
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FSDPModule
 
     return [module for module in _module_state_mapping if isinstance(module, FSDPModule)]
-
-
-def ddp_buckets_are_final(ddp: DistributedDataParallel) -> bool:
-    """DDP rebuilds its buckets once, unless it has to look for unused parameters."""
-    return ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph)
-
-
-def ddp_bucket_bytes(ddp: DistributedDataParallel) -> int | None:
-    """The bucket_cap_mb that `ddp` was given, in bytes. 2.14 marks the older names for removal."""
-    if config := getattr(ddp, "_bucket_config", None):
-        default = config.first_bucket_bytes_cap < config.bucket_bytes_cap
-        return None if default else config.bucket_bytes_cap
-    return None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap
-
-
-def ddp_frees_buckets(ddp: DistributedDataParallel) -> bool:
-    """Whether it makes them anew in each backward, which torch can from 2.15."""
-    return getattr(ddp, "lazy_bucket_allocation", False)
-
-
-def rebuild_ddp_buckets(ddp: DistributedDataParallel) -> None:
-    """What DDP's next forward pass would do. It is a collective."""
-    if ddp.reducer._rebuild_buckets():
-        ddp._has_rebuilt_buckets = True
-
-
-def ddp_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
-    """The parameters whose gradients pass through `ddp`'s comm hook."""
-    return [p for p in ddp._module_parameters if p.requires_grad]
-
-
-def ddp_bypasses_hook(ddp: DistributedDataParallel) -> bool:
-    return bool(ddp._delay_all_reduce_params) or ddp.skip_all_reduce_unused_params
-
-
-def ddp_reduces_in_python(ddp: DistributedDataParallel) -> bool:
-    return ddp._use_python_reducer
-
-
-def ddp_takes_uneven_inputs(ddp: DistributedDataParallel) -> bool:
-    """Whether `ddp` is under a Join that lets ranks go on after another has run out."""
-    return ddp._join_config.enable and not ddp._join_config.throw_on_early_termination
-
-
-def ddp_comm_hook(ddp: DistributedDataParallel) -> str | None:
-    """The full name of `ddp`'s comm hook, if it has one."""
-    for hook, _ in ddp._comm_hooks:
-        return f"{hook.__module__}.{hook.__qualname__}"
-    return ddp._get_ddp_logging_data().get("comm_hook") or None  # one written in C++

@@ -1,1 +1,1 @@
-"""A step and what it needs: shards, their cached tables, and a way to other ranks."""
+"""One optimizer step: its settings, its plan, and its phases."""

@@ -1,4 +1,4 @@
-"""A step's tensors of the matrix types, stacked so that equal ones share every operation."""
+"""Batches the momenta of equal matrices, so that they share every operation of Newton-Schulz."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -8,92 +8,98 @@ from torch import Tensor
 
 from dist_mars.algorithm.clip import USED
 from dist_mars.algorithm.preconditioners import gain, is_elementwise, parts_of
-from dist_mars.engine.comm import Comm, Stack
+from dist_mars.engine.comm import MatrixBatch, StepComm
 from dist_mars.engine.settings import Settings
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.primitives.upload import upload
 
-# The matrices are taken in turns, to bound the copies that are alive at once. A turn has at least
+# The matrices are taken in chunks, to bound the copies that are alive at once. A chunk has at least
 # so many elements for each rank, since a small one would leave a GPU waiting for the host.
-MOST_TURNS, LEAST_ON_CPU, LEAST_ON_GPU = 16, 1 << 21, 1 << 26
+MOST_CHUNKS, LEAST_ON_CPU, LEAST_ON_GPU = 16, 1 << 21, 1 << 26
 
-Turn = list[list[int]]  # the rows of each stack
+Chunk = list[list[int]]  # the indices of each batch's tensors
 
 
-def turns(kernels: Dispatch, settings: Settings, comm: Comm) -> Iterator[Turn]:
-    """Only a team's own tensors decide on its turns, so all its ranks take the same."""
+def chunks(kernels: Dispatch, settings: Settings, comm: StepComm) -> Iterator[Chunk]:
+    """Splits the matrices into chunks, which are the same on all ranks of a process group."""
     tensors = kernels.tensors
-    # Groups that differ only in their rate, say, share a stack.
+    # Groups that differ only in their learning rate, say, share a batch.
     keys = [tuple(str(x) if type(x) is list else x for x in p) for p in settings.preconditioners]
     equal: dict[tuple, list[int]] = {}
     for i, (t, grad) in enumerate(zip(tensors, kernels.grads)):
         if grad is not None and not is_elementwise(settings.rules[t.rule].kind) and all(t.shape):
             equal.setdefault((keys[t.rule // 2], t.layout), []).append(i)
-    teams: dict[tuple[Hashable, int], Turn] = {}
-    for rows in equal.values():
-        teams.setdefault(comm.team(rows[0]), []).append(rows)
-    for (_, ranks), stacks in teams.items():
-        least = LEAST_ON_CPU if tensors[stacks[0][0]].weight.is_cpu else LEAST_ON_GPU
-        sizes = [math.prod(tensors[rows[0]].shape) for rows in stacks]
-        yield from _cut(stacks, sizes, least * ranks, ranks)
+    groups: dict[tuple[Hashable, int], Chunk] = {}
+    for indices in equal.values():
+        groups.setdefault(comm.group_of(indices[0]), []).append(indices)
+    for (_, ranks), batches in groups.items():
+        least = LEAST_ON_CPU if tensors[batches[0][0]].weight.is_cpu else LEAST_ON_GPU
+        sizes = [math.prod(tensors[indices[0]].shape) for indices in batches]
+        yield from _split(batches, sizes, least * ranks, ranks)
 
 
-def _cut(stacks: Turn, sizes: list[int], least: int, ranks: int) -> Iterator[Turn]:
-    enough = max(least, sum(len(rows) * size for rows, size in zip(stacks, sizes)) // MOST_TURNS)
-    turn: dict[int, list[int]] = {}
+def _split(batches: Chunk, sizes: list[int], least: int, ranks: int) -> Iterator[Chunk]:
+    enough = max(
+        least, sum(len(indices) * size for indices, size in zip(batches, sizes)) // MOST_CHUNKS
+    )
+    chunk: dict[int, list[int]] = {}
     count = elements = 0
-    for index, (rows, size) in enumerate(zip(stacks, sizes)):
-        for row in rows:
-            turn.setdefault(index, []).append(row)
+    for index, (indices, size) in enumerate(zip(batches, sizes)):
+        for i in indices:
+            chunk.setdefault(index, []).append(i)
             count, elements = count + 1, elements + size
             if elements >= enough and (count % ranks == 0 or count >= 8 * ranks):  # none idles long
-                yield list(turn.values())
-                turn, count, elements = {}, 0, 0
-    if turn:
-        yield list(turn.values())
+                yield list(chunk.values())
+                chunk, count, elements = {}, 0, 0
+    if chunk:
+        yield list(chunk.values())
 
 
-def stack_momenta(kernels: Dispatch, settings: Settings, turn: Turn, sums: Tensor) -> list[Stack]:
+def batch_momenta(
+    kernels: Dispatch, settings: Settings, chunk: Chunk, sums: Tensor
+) -> list[MatrixBatch]:
     tensors = kernels.tensors
-    momenta = [_like_weights(tensors[rows[0]].weight, len(rows)) for rows in turn]
-    targets = _by_row(len(tensors), turn, momenta)
+    momenta = [_like_weights(tensors[indices[0]].weight, len(indices)) for indices in chunk]
+    targets = _by_index(len(tensors), chunk, momenta)
     if torch.is_grad_enabled():  # autograd cannot follow a write to one view of many
         targets = [None if target is None else target.clone() for target in targets]
     kernels.write_momenta(targets, sums)
-    stacks = []
-    for rows, values in zip(turn, momenta):
-        first = tensors[rows[0]]
+    batches = []
+    for indices, values in zip(chunk, momenta):
+        first = tensors[indices[0]]
         if torch.is_grad_enabled():
-            values = torch.stack([m for i in rows if (m := targets[i]) is not None])
+            values = torch.stack([m for i in indices if (m := targets[i]) is not None])
         row_sq = None
         if "row_sq" in first.state:
-            row_sq = torch.stack([tensors[i].state["row_sq"] for i in rows])
+            row_sq = torch.stack([tensors[i].state["row_sq"] for i in indices])
         p = settings.preconditioners[first.rule // 2]
-        stacks.append(Stack(p, rows, list(first.shape), values.contiguous(), row_sq))
-    return stacks
+        batches.append(MatrixBatch(p, indices, list(first.shape), values.contiguous(), row_sq))
+    return batches
 
 
-def move_along_stacks(kernels: Dispatch, stacks: list[Stack], sums: Tensor, may_skip: bool) -> None:
+def apply_directions(
+    kernels: Dispatch, batches: list[MatrixBatch], sums: Tensor, may_skip: bool
+) -> None:
     tensors = kernels.tensors
     directions, gains = [], [0.0] * len(tensors)
-    for p, rows, shape, values, row_sq in stacks:
-        weight = tensors[rows[0]].weight
+    for p, indices, shape, values, row_sq in batches:
+        weight = tensors[indices[0]].weight
         if not weight.is_contiguous():
-            values = _like_weights(weight, len(rows)).copy_(values)
+            values = _like_weights(weight, len(indices)).copy_(values)
         directions.append(values)
         factor = gain(p, parts_of(p, shape)[0])
-        for i in rows:
+        for i in indices:
             gains[i] = factor
         if row_sq is not None:
-            held = [tensors[i].state["row_sq"] for i in rows]
-            _store_row_sq(held, row_sq, rows, sums if may_skip else None)
-    by_row = _by_row(len(tensors), [stack.rows for stack in stacks], directions)
-    kernels.move(by_row, gains, sums)
+            held = [tensors[i].state["row_sq"] for i in indices]
+            _store_row_sq(held, row_sq, indices, sums if may_skip else None)
+    by_index = _by_index(len(tensors), [batch.indices for batch in batches], directions)
+    kernels.move(by_index, gains, sums)
 
 
-def _store_row_sq(held: list[Tensor], new: Tensor, rows: list[int], sums: Tensor | None) -> None:
+def _store_row_sq(held: list[Tensor], new: Tensor, indices: list[int], sums: Tensor | None) -> None:
     if sums is not None:
-        used = sums[upload(rows, torch.int64, sums.device), USED].to(new.device) > 0
+        used = sums[upload(indices, torch.int64, sums.device), USED].to(new.device) > 0
         new = torch.where(used.view(-1, *[1] * held[0].dim()), new, torch.stack(held))
     if new.requires_grad:  # which the multi-tensor copy cannot pass on
         for target, value in zip(held, new):
@@ -103,15 +109,15 @@ def _store_row_sq(held: list[Tensor], new: Tensor, rows: list[int], sums: Tensor
 
 
 def _like_weights(weight: Tensor, count: int) -> Tensor:
-    """An empty stack, each of whose members is laid out like `weight`."""
+    """Allocates a batch, each of whose members has the strides of `weight`."""
     strides = torch.empty_like(weight, device="meta").stride()
     shape = count, *weight.shape
     return weight.new_empty_strided(shape, (weight.numel(), *strides), dtype=torch.bfloat16)
 
 
-def _by_row(size: int, rows: list[list[int]], stacks: list[Tensor]) -> list[Tensor | None]:
+def _by_index(size: int, indices: list[list[int]], batches: list[Tensor]) -> list[Tensor | None]:
     members: list[Tensor | None] = [None] * size
-    for some, stack in zip(rows, stacks):
-        for row, view in zip(some, stack.unbind()):
-            members[row] = view
+    for some, batch in zip(indices, batches):
+        for i, view in zip(some, batch.unbind()):
+            members[i] = view
     return members

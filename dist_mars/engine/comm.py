@@ -1,4 +1,4 @@
-"""What a step needs from the ranks that hold the other shards. This class is for none."""
+"""What a step needs from the ranks that hold the other shards."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -8,29 +8,31 @@ from torch import Tensor
 from dist_mars.algorithm.preconditioners import Preconditioner, precondition
 
 
-class Stack(NamedTuple):
-    """The shards of equal tensors of a matrix type, along the first dimension."""
+class MatrixBatch(NamedTuple):
+    """The shards of equal tensors of a matrix type, stacked along a new first dimension."""
 
     preconditioner: Preconditioner
-    rows: list[int]  # of the table
-    shape: list[int]  # of a whole tensor
+    indices: list[int]  # of the tensors in the step
+    shape: list[int]  # of a full tensor
     values: Tensor  # contiguous, in bf16: the momenta, and then the directions
     row_sq: Tensor | None  # a copy
 
 
-class Comm:
-    def start_reduce(self, sums: Tensor, first: int, last: int) -> Callable[[], None]:
-        """Starts to add up columns `first` to `last` in place; call the result to wait."""
+class StepComm:
+    """A step's communication. This base class is for tensors that are not sharded."""
+
+    def start_all_reduce(self, sums: Tensor, first: int, last: int) -> Callable[[], None]:
+        """Starts to add up columns `first` to `last` in place. Call the result to wait."""
         return lambda: None
 
-    def team(self, row: int) -> tuple[Hashable, int]:
-        """The ranks that share the work on that tensor's matrices: a key, and their number."""
+    def group_of(self, index: int) -> tuple[Hashable, int]:
+        """Returns a key for the ranks that share a tensor's matrices, and their number."""
         return None, 1
 
-    def precondition(self, stacks: Sequence[Stack]) -> None:
-        """Turns their momenta into directions, and advances their row_sq."""
-        for stack in stacks:
-            precondition(stack.preconditioner, stack.values, stack.row_sq)
+    def precondition(self, batches: Sequence[MatrixBatch]) -> None:
+        """Turns the momenta into directions, and advances row_sq."""
+        for batch in batches:
+            precondition(batch.preconditioner, batch.values, batch.row_sq)
 
 
-ALONE = Comm()
+LOCAL = StepComm()

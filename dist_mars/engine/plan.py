@@ -1,4 +1,4 @@
-"""What is worked out once for a list of parameters, and checked at each step."""
+"""The step plan: what is worked out once for a list of parameters, and checked at each step."""
 
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from dist_mars.algorithm.quantization import is_quantized
 from dist_mars.algorithm.state import COLUMN_OF, kernel_key
 from dist_mars.compat import private
-from dist_mars.engine.comm import ALONE, Comm
+from dist_mars.engine.comm import LOCAL, StepComm
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.kernels.base import Operands
@@ -23,8 +23,12 @@ from dist_mars.primitives.strides import as_real, overlap
 State = MutableMapping[Tensor, dict[str, Any]]
 
 
-class Cache:
-    """The shards of the parameters at `positions`, in `groups`, and their conformed state."""
+class StepPlan:
+    """The kernels and their operands, for the shards of the parameters at `positions`.
+
+    `on_expiry` is a method to call once a tensor of the state has died, as in offloading. Its owner
+    can then drop the plan, and so free the memory that the plan holds.
+    """
 
     def __init__(
         self,
@@ -33,7 +37,8 @@ class Cache:
         shards: Sequence[Shard],
         state: State,
         settings: Settings,
-        comm: Comm = ALONE,
+        comm: StepComm = LOCAL,
+        on_expiry: Callable[["StepPlan"], None] | None = None,
     ) -> None:
         self.positions, self.shards, self.comm = positions, shards, comm
         self.params = [shard.param for shard in shards]
@@ -43,50 +48,45 @@ class Cache:
         for group, shard in zip(groups, shards):
             param, options = shard.param, settings.groups[group]
             keys = ["step", *filter(COLUMN_OF.__contains__, state[param])]
-            held = {kernel_key(key): _alias(private.local(state[param][key])) for key in keys}
+            operands = {kernel_key(key): _alias(private.local(state[param][key])) for key in keys}
             self.tensors.append(
                 Operands(
                     weight=as_real(shard.weight),
-                    state=held,
+                    state=operands,
                     rule=settings.rule_index(param, group),
                     shape=(*param.shape, 2) if param.is_complex() else tuple(param.shape),
-                    place=shard.place(coded=is_quantized(held)),
+                    place=shard.place(quantized=is_quantized(operands)),
                     foreach=options.foreach,
                     fused=options.fused,
                     layout=shard.layout(),
                 )
             )
         values = _values(self.params, state)
-        self._on_stale: weakref.WeakMethod | None = None
+        self._on_expiry = on_expiry and weakref.WeakMethod(on_expiry)
         me = weakref.ref(self)  # a cycle would delay freeing the state
         tensors = [value for value in values if isinstance(value, Tensor)]
         self._watched = [weakref.ref(tensor, lambda _: _expire(me())) for tensor in tensors]
         self._ids = list(map(id, chain(self.params, values)))
-        self._plain = [type(value) is Tensor for value in values]
-        self._spread = [isinstance(value, DTensor) for value in values]
+        self._is_plain = [type(value) is Tensor for value in values]
+        self._is_dtensor = [isinstance(value, DTensor) for value in values]
         self._dtensor_params = any(isinstance(param, DTensor) for param in self.params)
         self._addresses = self._addresses_now(values)
         self._forms = list(map(_form, self._weights()))
         self._as_before = private.form_check(self._weights())
 
-    def when_stale(self, method: Callable[["Cache"], None]) -> None:
-        """Calls `method` once a tensor of the state has died, as in offloading, so that the owner
-        can let go of the cache and of the memory that it holds."""
-        self._on_stale = weakref.WeakMethod(method)
-
     def expire(self) -> None:
         self._ids = []
-        if self._on_stale and (method := self._on_stale()):
+        if self._on_expiry and (method := self._on_expiry()):
             method(self)
 
     @cached_property
     def kernels(self) -> Dispatch:
         return Dispatch(self.tensors)
 
-    def fits(
+    def is_valid(
         self, params: Sequence[Tensor], positions: list[int], state: State, settings: Settings
     ) -> bool:
-        """False once a tensor was moved or replaced, or other positions are to be stepped."""
+        """Returns False once a tensor was moved or replaced, or others are to be stepped."""
         if positions != self.positions or self._structure != settings.structure():
             return False
         params = list(map(params.__getitem__, positions))
@@ -101,15 +101,15 @@ class Cache:
         return list(map(private.local, self.params)) if self._dtensor_params else self.params
 
     def _addresses_now(self, values: list[Any]) -> list[int]:
-        """All that the kernels hold, so that none outlives its memory."""
-        shards = map(private.inside_dtensor, compress(values, self._spread))
-        tensors = chain(self._weights(), compress(values, self._plain), shards)
+        """Returns every address that the kernels hold, so that none outlives its memory."""
+        shards = map(private.inside_dtensor, compress(values, self._is_dtensor))
+        tensors = chain(self._weights(), compress(values, self._is_plain), shards)
         return list(map(Tensor.data_ptr, tensors))
 
 
-def _expire(cache: Cache | None) -> None:
-    if cache is not None:
-        cache.expire()
+def _expire(plan: StepPlan | None) -> None:
+    if plan is not None:
+        plan.expire()
 
 
 def _values(params: Sequence[Tensor], state: State) -> list[Any]:
@@ -121,7 +121,7 @@ def _form(weight: Tensor) -> tuple:
 
 
 def _refuse_shared_memory(shards: Sequence[Shard]) -> None:
-    """Threads and ranks would overwrite each other's updates."""
+    """Raises if two weights overlap, since threads and ranks would overwrite each other."""
     weights = [private.local(shard.param) for shard in shards]
     if overlap([weight for weight in weights if weight.numel() and weight.data_ptr()]):
         raise ValueError(
@@ -131,5 +131,5 @@ def _refuse_shared_memory(shards: Sequence[Shard]) -> None:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """An alias keeps the memory alive even if someone assigns to the tensor's `.data`."""
+    """Returns a real alias, which keeps the memory alive if someone assigns to `.data`."""
     return as_real(tensor if torch.is_grad_enabled() else tensor.detach())

@@ -30,7 +30,7 @@ class Settings:
         self.elementwise = all(is_elementwise(o.mars_type) for o in groups)
 
     def structure(self) -> tuple:
-        """All that decides on buffers and kernels. The other options are free to change."""
+        """Returns all that decides on buffers and kernels. Other options may change."""
         return (
             self.exact,
             [(rule.kind, rule.corrected, rule.single_buffer, rule.amsgrad) for rule in self.rules],
@@ -42,9 +42,8 @@ class Settings:
         return 2 * group + (param.dim() >= 2)
 
     def quantizes_state(self, param: Tensor, group: int) -> bool:
-        return self.groups[group].state_dtype == torch.int8 and is_worth_quantizing(
-            list(param.shape)
-        )
+        is_int8 = self.groups[group].state_dtype == torch.int8
+        return is_int8 and is_worth_quantizing(list(param.shape))
 
     def buffers(self, shard: Shard, group: int) -> list[Buffer]:
         param, options = shard.param, self.groups[group]
@@ -54,7 +53,7 @@ class Settings:
         if param.is_complex() and (not is_elementwise(rule.kind) or param.element_size() < 8):
             raise ValueError(f"mars_type={rule.kind!r} cannot step {param.dtype} parameters")
         self.check_splits([param], group)
-        if self.quantizes_state(param, group) and shard.cuts_blocks():
+        if self.quantizes_state(param, group) and shard.splits_a_block():
             options = options._replace(state_dtype=torch.bfloat16)
         return needed_buffers(param, rule, options, self.exact)
 

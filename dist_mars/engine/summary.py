@@ -1,4 +1,4 @@
-"""What an optimizer does, in a few lines for people."""
+"""Writes the lines of `summary()`."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def mebibytes(size: float) -> str:
 def group_text(
     settings: Settings, group: int, shards: Sequence[Shard], names: Sequence[str]
 ) -> str:
-    """A line for each rule: the 1-D tensors of a group may follow another than the rest."""
+    """Returns a line for each rule, since a group's 1-D tensors may follow one of their own."""
     members: dict[str, list[int]] = {}
     for i, shard in enumerate(shards):
         rule = _rule_text(settings, settings.rule_index(shard.param, group))
@@ -49,19 +49,26 @@ def _rule_text(settings: Settings, index: int) -> str:
 
 
 def _kinds(names: Sequence[str]) -> str:
-    """One word for a layer in every block: "qkv" for blocks.0.qkv.weight."""
+    """Names each kind of layer once: "qkv" for blocks.0.qkv.weight."""
     kinds = dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in names)
     return ", ".join([*list(kinds)[:MOST_NAMES], *["..."] * (len(kinds) > MOST_NAMES)])
 
 
 def state_text(settings: Settings, shards: Sequence[tuple[Shard, int]]) -> str:
-    """From the options, so that it holds before the first step too."""
-    own = whole = 0
+    """Returns the state's size. It follows from the options, so it needs no step."""
+    own = full = 0
     for shard, group in shards:
         for b in settings.buffers(shard, group):
-            part = shard if b.shape is None else shard.beside(b.shape, b.sharded_dims)
+            part = shard if b.shape is None else shard.with_shape(b.shape, b.sharded_dims)
             own += part.weight.numel() * b.dtype.itemsize
-            whole += part.param.numel() * b.dtype.itemsize
-    if own == whole:
+            full += part.param.numel() * b.dtype.itemsize
+    if own == full:
         return mebibytes(own)
-    return f"{mebibytes(own)} on this rank, {mebibytes(whole)} unsharded"
+    return f"{mebibytes(own)} on this rank, {mebibytes(full)} unsharded"
+
+
+def traffic_text(sent: Mapping[str, int] | None) -> str:
+    if sent is None:
+        return "not known before the first step"
+    each = ", ".join(f"{label} {mebibytes(size)}" for label, size in sorted(sent.items()) if size)
+    return f"{mebibytes(sum(sent.values()))} in the last iteration ({each})" if each else "nothing"

@@ -51,18 +51,18 @@ def enable_sharded_mars(
     def mapping() -> AbstractContextManager:
         # Only our file: another optimizer may keep the tensors that it is given.
         places = [i for i, o in enumerate(accelerator._optimizers) if unwrapped(o) is sharded]
-        return common.mapping(*(f"{OPTIMIZER_NAME}{f'_{i}' if i else ''}.bin" for i in places))
+        return common.mmap_loads(*(f"{OPTIMIZER_NAME}{f'_{i}' if i else ''}.bin" for i in places))
 
     accelerator.register_save_state_pre_hook(consolidate)
     common.wrap(accelerator, "load_state", mapping, ExitStack())
     end_training = accelerator.end_training
 
-    def land_and_end() -> None:  # it destroys the process group
+    def wait_and_end() -> None:  # it destroys the process group
         sharded.wait_for_weights()
         end_training()
 
     if flags.get("overlap_gather"):
-        accelerator.end_training = land_and_end
+        accelerator.end_training = wait_and_end
 
 
 def unwrapped(optimizer: Optimizer | None) -> Optimizer | None:

@@ -1,9 +1,9 @@
-"""What every framework needs: the hook switched on and off, and whole state where it is written."""
+"""What all frameworks need: to switch the hook on and off, and to save the full state."""
 
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.comm.agreement import gather_objects
-from dist_mars.compat import private
-from dist_mars.sharding.hook import hook_of
+from dist_mars.compat import ddp as ddp_compat
+from dist_mars.sharding.ddp.hook import hook_of
 from dist_mars.sharding.optimizer import ShardedMars
 
 # The classes whose hooks do nothing.
@@ -28,7 +28,7 @@ def checked(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def ddp_in(model: nn.Module) -> DistributedDataParallel | None:
-    """Also looks inside a wrapper, such as torch.compile's."""
+    """Returns the model's DDP, which may be inside a wrapper such as torch.compile's."""
     return next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
 
 
@@ -46,7 +46,7 @@ def start_hook(
         if flags:
             raise ValueError(f"{', '.join(flags)} needs a model under DDP")
         return None
-    ours, name = hook_of(ddp), private.ddp_comm_hook(ddp)
+    ours, name = hook_of(ddp), ddp_compat.comm_hook(ddp)
     if ours is None and name is not None and "post_localSGD" in name:
         raise ValueError(
             "under post-local SGD the ranks' gradients differ, so they cannot share the "
@@ -73,7 +73,7 @@ def start_hook(
 def overridden(
     names: Sequence[str], owners: Iterable[Any], ddp: DistributedDataParallel
 ) -> set[str]:
-    """The hooks that one of `owners` defines on any rank: a logger is often on rank 0 alone."""
+    """Returns the hooks that an owner defines on any rank. A logger is often on rank 0 alone."""
     ours = {
         name
         for owner in owners
@@ -83,29 +83,15 @@ def overridden(
     return set().union(*gather_objects(ours, [ddp.process_group], list(ddp.parameters())).values())
 
 
-def hosts_of(group: Any, device: torch.device, undo: ExitStack) -> Any:
-    """The same ranks on gloo, where they can vote without waiting for a GPU."""
-    ranks = dist.get_process_group_ranks(group)
-    hosts: Any = dist.new_group(
-        ranks,
-        private.timeout_of(group, device),
-        backend="gloo",
-        use_local_synchronization=len(ranks) < dist.get_world_size(),
-    )
-    undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group(hosts))
-    return hosts
-
-
-def reading(ddp: DistributedDataParallel, undo: ExitStack) -> Callable[[], AbstractContextManager]:
-    """Makes contexts in which any rank may read any gradient. Call it on every rank."""
-    hook, hosts = hook_of(ddp), hosts_of(ddp.process_group, ddp.device, undo)
-    return lambda: (
-        hook.reducer.grads.gathering_on_demand(hosts) if hook and hook.reducer else nullcontext()
-    )
+@contextmanager
+def gathered_grads(optimizer: ShardedMars) -> Iterator[None]:
+    """Gathers `.grad` first, so that any rank may read any of it in here."""
+    optimizer.gather_grads()
+    yield
 
 
 def wrap(owner: Any, name: str, around: Callable[[], Any], undo: ExitStack) -> None:
-    """Until `undo` closes, this method of `owner` runs in a context that `around` makes."""
+    """Runs this method of `owner` in a context that `around` makes, until `undo` closes."""
     method = getattr(owner, name)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -124,8 +110,8 @@ def replace(owner: Any, name: str, method: Callable[..., Any], undo: ExitStack) 
 
 
 @contextmanager
-def mapping(*names: str) -> Iterator[None]:
-    """In here, torch.load maps files of these names into the CPU's memory, whatever it is told.
+def mmap_loads(*names: str) -> Iterator[None]:
+    """Makes torch.load map files of these names into the CPU's memory, whatever it is told.
 
     The frameworks would read all of the state onto every GPU. From a map, a rank copies only its
     shard, and the ranks of a node share the pages.
@@ -143,11 +129,11 @@ def mapping(*names: str) -> Iterator[None]:
 
 
 def finish(optimizer: ShardedMars) -> None:
-    """Leaves a plain model with nothing in flight, which can be moved, exported or wrapped anew."""
+    """Leaves a plain model with no gather pending, which can be moved, exported or wrapped anew."""
     optimizer.zero_grad()
     optimizer.unregister_ddp()
 
 
 def consolidate(optimizer: ShardedMars, writes: bool) -> None:
-    """Call it on every rank. state_dict() is then whole on rank 0 and each that `writes`."""
+    """Makes state_dict() full on rank 0 and on each rank that `writes`. Call it on all."""
     optimizer.consolidate_state_dict(dist.get_rank() if writes and dist.is_initialized() else 0)

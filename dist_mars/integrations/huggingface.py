@@ -39,10 +39,7 @@ class ShardedMarsCallback(TrainerCallback):
         self._flags, self._undo = common.checked(flags), ExitStack()
 
     def on_init_end(self, *_: Any, **kwargs: Any) -> None:
-        # The only event before a resume loads the optimizer.
-        trainer = introspection.calling_instance(Trainer)
-        load = trainer._load_optimizer_and_scheduler
-        trainer._load_optimizer_and_scheduler = partial(_load_shard, trainer, load)
+        _patch_calling_trainer()  # this is the only event before a resume loads the optimizer
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         self._undo.close()  # a run that raised had no end
@@ -58,20 +55,13 @@ class ShardedMarsCallback(TrainerCallback):
             )
         if (in_backward := self._flags.get("step_in_backward")) and args.max_grad_norm:
             raise ValueError("with step_in_backward the Trainer cannot clip; set max_grad_norm=0")
-        trainer = introspection.calling_instance(Trainer)
+        trainer = _patch_calling_trainer()
         if ddp := common.start_hook(optimizer, trainer.model_wrapped, **self._flags):
             handler = trainer.callback_handler
-            if events := common.overridden(GRADIENT_EVENTS, handler.callbacks, ddp):
-                reading = common.reading(ddp, self._undo)
-                for event in events:
-                    common.wrap(handler, event, reading, self._undo)
+            for event in common.overridden(GRADIENT_EVENTS, handler.callbacks, ddp):
+                common.wrap(handler, event, partial(common.gathered_grads, optimizer), self._undo)
             if in_backward:  # the Trainer gets its norm from a clip at infinity, which is a change
                 common.replace(trainer, "_get_grad_norm", _grad_norm, self._undo)
-        # No event comes between the decision to save and the writing: a later callback or the
-        # best metric can still ask for one, and by on_save the older checkpoints are deleted.
-        save = trainer._save_optimizer_and_scheduler
-        if getattr(save, "func", None) is not _save_whole:
-            trainer._save_optimizer_and_scheduler = partial(_save_whole, trainer, save)
 
     def on_train_end(self, *_: Any, **kwargs: Any) -> None:
         self._undo.close()
@@ -79,8 +69,20 @@ class ShardedMarsCallback(TrainerCallback):
             common.finish(optimizer)
 
 
+def _patch_calling_trainer() -> Trainer:
+    """Makes the Trainer save and load ShardedMars rightly. It never gives itself to a callback."""
+    trainer = introspection.calling_instance(Trainer)
+    # No event comes between the decision to save and the writing: a later callback or the best
+    # metric can still ask for one, and by on_save the older checkpoints are deleted.
+    load, save = trainer._load_optimizer_and_scheduler, trainer._save_optimizer_and_scheduler
+    if getattr(save, "func", None) is not _save_full:
+        trainer._load_optimizer_and_scheduler = partial(_load_shard, trainer, load)
+        trainer._save_optimizer_and_scheduler = partial(_save_full, trainer, save)
+    return trainer
+
+
 def _refuse_orthogonalised_tables(optimizer: Mars, model: nn.Module) -> None:
-    """The Trainer's own groups tell only decay apart."""
+    """Raises if an embedding has a matrix type. The Trainer's own groups only tell decay apart."""
     tables = {m.weight: name for name, m in model.named_modules() if isinstance(m, nn.Embedding)}
     for group in optimizer.param_groups:
         found = [tables[param] for param in group["params"] if param in tables]
@@ -97,11 +99,11 @@ def _grad_norm(model: nn.Module, grad_norm: None = None) -> Tensor:
 
 def _load_shard(trainer: Trainer, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     ours = isinstance(unwrapped(trainer.optimizer), ShardedMars)
-    with common.mapping(OPTIMIZER_NAME) if ours else nullcontext():
+    with common.mmap_loads(OPTIMIZER_NAME) if ours else nullcontext():
         load(*args, **kwargs)
 
 
-def _save_whole(trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _save_full(trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if isinstance(optimizer := unwrapped(trainer.optimizer), ShardedMars):
         common.consolidate(optimizer, writes=trainer.args.should_save)
     save(*args, **kwargs)

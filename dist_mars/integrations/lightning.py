@@ -2,16 +2,18 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from dist_mars.compat import private
 from dist_mars.docstrings import documented
 from dist_mars.integrations import common
-from dist_mars.sharding import ddp_modules
+from dist_mars.sharding.ddp import modules
 from dist_mars.sharding.optimizer import ShardedMars
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -23,7 +25,7 @@ UNFROZEN = (
 
 
 def _callback_classes() -> list[Any]:
-    """Lightning's two names are two copies of it, and each accepts only its own class."""
+    """Returns Callback from each of Lightning's two packages, which accept only their own."""
     classes = []
     for name in "lightning.pytorch", "pytorch_lightning":
         with suppress(ImportError):
@@ -41,7 +43,11 @@ class _Requeue:
         connector = trainer._signal_connector
         self._save_and_requeue = connector._slurm_sigusr_handler_fn
         self._signal = trainer.strategy.cluster_environment.requeue_signal
-        self._hosts = common.hosts_of(dist.group.WORLD, trainer.strategy.root_device, undo)
+        # On gloo, the ranks can agree at every step without waiting for a GPU.
+        world: Any = dist.group.WORLD
+        timeout = private.timeout_of(world, trainer.strategy.root_device)
+        self._hosts = hosts = dist.new_group(timeout=timeout, backend="gloo")
+        undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group(hosts))
         # Counts, so that a rank which hears of a signal late does not cause a second save.
         self._heard = self._served = 0
         common.replace(connector, "_slurm_sigusr_handler_fn", self._hear, undo)
@@ -50,7 +56,7 @@ class _Requeue:
         self._heard += 1
 
     def serve(self) -> None:
-        """Call it on every rank, between steps."""
+        """Saves if any rank has had the signal. Call it on every rank, between steps."""
         heard = torch.tensor(self._heard, device="cpu")
         dist.all_reduce(heard, dist.ReduceOp.MAX, self._hosts)
         if heard > self._served:
@@ -95,13 +101,10 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
     def _around_hooks(
         self, trainer: Any, optimizer: ShardedMars, ddp: DistributedDataParallel
     ) -> None:
-        """No callback runs after the module's own hook, so this goes round the plugin's calls."""
-        plugin, undo = trainer.precision_plugin, self._undo
-        hooks = common.overridden(
-            GRADIENT_HOOKS, [trainer.lightning_module, *trainer.callbacks], ddp
-        )
-        reading = common.reading(ddp, undo) if hooks else nullcontext
-        averaged, readers = set(map(id, ddp_modules.averaged_by(ddp))), ExitStack()
+        """Wraps the precision plugin's calls, since no callback runs after the module's hooks."""
+        plugin, owners = trainer.precision_plugin, [trainer.lightning_module, *trainer.callbacks]
+        hooks = common.overridden(GRADIENT_HOOKS, owners, ddp)
+        averaged = set(map(id, modules.averaged_by(ddp)))
 
         @contextmanager
         def before_step() -> Iterator[None]:
@@ -109,19 +112,15 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
             if late := ours - averaged:
                 names = (name for name, p in ddp.module.named_parameters() if id(p) in late)
                 raise RuntimeError(UNFROZEN.format(next(names, "outside the module")))
-            with readers:
-                if "on_before_optimizer_step" in hooks:
-                    readers.enter_context(reading())
-                yield
-
-        def before_clip() -> nullcontext:
-            readers.close()  # among the readers, a change would gather
-            return nullcontext()
+            if "on_before_optimizer_step" in hooks:
+                optimizer.gather_grads()
+            yield
 
         if "on_after_backward" in hooks:
-            common.wrap(plugin, "post_backward", reading, undo)
-        common.wrap(plugin, "_after_closure", before_step, undo)
-        common.wrap(plugin, "_clip_gradients", before_clip, undo)
+            common.wrap(
+                plugin, "post_backward", partial(common.gathered_grads, optimizer), self._undo
+            )
+        common.wrap(plugin, "_after_closure", before_step, self._undo)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._steps_before_batch = trainer.global_step

@@ -1,1 +1,1 @@
-"""Tensors spread over a device mesh: FSDP2's and tensor parallelism's, and ShardedMars's own."""
+"""Tensors that are sharded over a DeviceMesh: by FSDP2, tensor parallelism or ShardedMars."""

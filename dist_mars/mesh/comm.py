@@ -1,79 +1,83 @@
-"""The collectives of a step over shards on a mesh."""
+"""The collectives of a step whose tensors are sharded over a mesh."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from dist_mars.algorithm.clip import COLUMNS, USED
-from dist_mars.engine.comm import ALONE, Comm, Stack
+from dist_mars.comm.communicator import Communicator, Traffic
+from dist_mars.engine.comm import LOCAL, MatrixBatch, StepComm
 from dist_mars.engine.shard import Shard
-from dist_mars.mesh.matrices import Link, precondition_shards
+from dist_mars.mesh.matrices import precondition_shards
 from dist_mars.mesh.shard import DTensorShard, on_device_type
 from dist_mars.primitives.upload import upload
 
 
-def comm_of(shards: Sequence[Shard]) -> Comm:
-    return MeshComm(shards) if any(shard.spread for shard in shards) else ALONE
+def comm_of(shards: Sequence[Shard], traffic: Traffic) -> StepComm:
+    return MeshStepComm(shards, traffic) if any(s.is_distributed for s in shards) else LOCAL
 
 
-class Axis(NamedTuple):
-    """One dimension of a mesh, and the rows of the table whose tensors live on it."""
+class _MeshDim(NamedTuple):
+    """One dimension of a mesh, and which of the step's tensors are on it."""
 
-    link: Link
-    rows: Tensor | None  # None for all
-    repeated: Tensor | None  # the entries that a lower rank also holds, if there are any
+    comm: Communicator
+    device_type: str
+    indices: Tensor | None  # None for all
+    repeated: Tensor | None  # a mask of the sums that a lower rank also has, if there are any
 
 
-class MeshComm(Comm):
-    """One all-reduce for each mesh dimension, however many tensors there are."""
+class MeshStepComm(StepComm):
+    """Takes one all-reduce for each mesh dimension, however many tensors there are."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self._shards = shards
-        found: dict[Link, dict[int, bool]] = {}
-        for row, shard in enumerate(shards):
+    def __init__(self, shards: Sequence[Shard], traffic: Traffic) -> None:
+        self._shards, self._traffic = shards, traffic
+        found: dict[tuple, dict[int, bool]] = {}
+        for i, shard in enumerate(shards):
             if isinstance(shard, DTensorShard):
                 for dim, group in enumerate(shard.mesh.get_all_groups()):
-                    link = Link(group, shard.mesh.device_type)
-                    found.setdefault(link, {})[row] = dim not in shard.splits()
-        device = shards[0].weight.device
-        self._axes = []
-        for link, replicated in found.items():
-            rows = upload(list(replicated), torch.int64, device)
+                    key = group, shard.mesh.device_type
+                    found.setdefault(key, {})[i] = dim not in shard.splits()
+        device, self._dims = shards[0].weight.device, []
+        for (group, device_type), replicated in found.items():
             flags = [flag and c != USED for flag in replicated.values() for c in range(COLUMNS)]
-            mask = upload(flags, torch.bool, device).view(-1, COLUMNS)
-            everything, repeats = len(rows) == len(shards), link.group.rank() > 0 and any(flags)
-            self._axes.append(Axis(link, None if everything else rows, mask if repeats else None))
+            indices = repeated = None
+            if len(replicated) < len(shards):
+                indices = upload(list(replicated), torch.int64, device)
+            if group.rank() > 0 and any(flags):
+                repeated = upload(flags, torch.bool, device).view(-1, COLUMNS)
+            comm = Communicator(group, "sums", traffic)
+            self._dims.append(_MeshDim(comm, device_type, indices, repeated))
 
-    def start_reduce(self, sums: Tensor, first: int, last: int) -> Callable[[], None]:
+    def start_all_reduce(self, sums: Tensor, first: int, last: int) -> Callable[[], None]:
         columns = slice(first, last + 1)
 
-        def start(axis: Axis) -> Callable[[], None]:
-            entries = slice(None) if axis.rows is None else axis.rows, columns
-            part = sums[entries].clone(memory_format=torch.contiguous_format)
-            if axis.repeated is not None:
-                part.masked_fill_(axis.repeated[:, columns], 0)
-            part = on_device_type(part, axis.link.device_type)
-            work = dist.all_reduce(part, group=axis.link.group, async_op=True)
+        def start(dim: _MeshDim) -> Callable[[], None]:
+            entries = slice(None) if dim.indices is None else dim.indices, columns
+            message = sums[entries].clone(memory_format=torch.contiguous_format)
+            if dim.repeated is not None:
+                message.masked_fill_(dim.repeated[:, columns], 0)
+            message = on_device_type(message, dim.device_type)
+            work = dim.comm.all_reduce(message)
 
             def wait() -> None:
                 work.wait()
-                sums[entries] = part.to(sums.device)
+                sums[entries] = message.to(sums.device)
 
             return wait
 
-        for axis in self._axes[:-1]:
-            start(axis)()
-        return start(self._axes[-1])
+        for dim in self._dims[:-1]:
+            start(dim)()
+        return start(self._dims[-1])
 
-    def team(self, row: int) -> tuple[Hashable, int]:
-        shard = self._shards[row]
+    def group_of(self, index: int) -> tuple[Hashable, int]:
+        shard = self._shards[index]
         if not isinstance(shard, DTensorShard):
             return None, 1
         return shard.mesh, math.prod(map(shard.mesh.size, shard.splits()))
 
-    def precondition(self, stacks: Sequence[Stack]) -> None:
-        precondition_shards(stacks, [self._shards[stack.rows[0]] for stack in stacks])
+    def precondition(self, batches: Sequence[MatrixBatch]) -> None:
+        shards = [self._shards[batch.indices[0]] for batch in batches]
+        precondition_shards(batches, shards, self._traffic)

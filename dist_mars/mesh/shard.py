@@ -1,4 +1,4 @@
-"""This rank's shard of a tensor that is spread over a mesh. Its state is held as DTensors."""
+"""This rank's shard of a tensor on a DeviceMesh. Its state is held as DTensors."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,30 +10,30 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 
+from dist_mars.comm.layout import shard_range
 from dist_mars.compat import private
 from dist_mars.engine.shard import NOT_A_SHARD, Shard
-from dist_mars.mesh.partition import shard_range
 from dist_mars.primitives.blocks import cuts_a_block
 
 
 def on_device_type(tensor: Tensor, device_type: str) -> Tensor:
-    """For collectives, if FSDP2 has offloaded `tensor`. Plain to("cuda") would change its GPU."""
+    """Moves an offloaded tensor back for a collective. Plain to("cuda") could change its GPU."""
     return tensor if tensor.device.type == device_type else tensor.to(device_type)
 
 
-def whole(spread: Any) -> Tensor:
-    """A DTensor, gathered."""
-    mesh, (group, *others) = spread.device_mesh, spread.device_mesh.get_all_groups()
-    if spread.is_cuda and not others and "cuda:gloo" in dist.get_backend_config(group):
+def full_tensor(sharded: Any) -> Tensor:
+    """All-gathers a DTensor."""
+    mesh, (group, *others) = sharded.device_mesh, sharded.device_mesh.get_all_groups()
+    if sharded.is_cuda and not others and "cuda:gloo" in dist.get_backend_config(group):
         # gloo crashes in the all-gather that DTensor uses, if that is given GPU memory.
-        mesh, part = DeviceMesh.from_group(group, "cpu"), private.local(spread).cpu()
-        spread = private.dtensor_around(part, mesh, spread.placements, spread)
-    moved: Any = on_device_type(spread, mesh.device_type)
+        mesh, local = DeviceMesh.from_group(group, "cpu"), private.local(sharded).cpu()
+        sharded = private.dtensor_around(local, mesh, sharded.placements, sharded)
+    moved: Any = on_device_type(sharded, mesh.device_type)
     return moved.full_tensor()
 
 
 class DTensorShard(Shard):
-    spread = True
+    is_distributed = True
 
     def __init__(
         self, param: Tensor, weight: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
@@ -49,7 +49,7 @@ class DTensorShard(Shard):
         return cls(param, param.to_local().detach(), param.device_mesh, param.placements)
 
     def splits(self) -> dict[int, int]:
-        """For each dimension of the mesh that splits the tensor, the dimension that it splits."""
+        """Maps each dimension of the mesh that shards the tensor to the tensor's dimension."""
         return {
             mesh_dim: placement.dim  # type: ignore[attr-defined]
             for mesh_dim, placement in enumerate(self.placements)
@@ -70,7 +70,7 @@ class DTensorShard(Shard):
     def layout(self) -> Hashable:
         return super().layout(), self.mesh, self.placements
 
-    def beside(self, shape: Sequence[int], sharded_dims: int) -> "DTensorShard":
+    def with_shape(self, shape: Sequence[int], sharded_dims: int) -> "DTensorShard":
         splits = self.splits()
         placements = [
             placement if splits.get(mesh_dim, sharded_dims) < sharded_dims else Replicate()
@@ -78,39 +78,37 @@ class DTensorShard(Shard):
         ]
         shared = zip(shape[:sharded_dims], self.weight.shape, self.param.shape)
         sizes = [size * ours // max(theirs, 1) for size, ours, theirs in shared]
-        part = self.weight.new_empty([*sizes, *shape[sharded_dims:]])
-        return DTensorShard(torch.empty(shape, device="meta"), part, self.mesh, placements)
+        local = self.weight.new_empty([*sizes, *shape[sharded_dims:]])
+        return DTensorShard(torch.empty(shape, device="meta"), local, self.mesh, placements)
 
-    def cuts_blocks(self) -> bool:
+    def splits_a_block(self) -> bool:
         pieces = [1] * self.param.dim()
         for mesh_dim, dim in self.splits().items():
             pieces[dim] *= self.mesh.size(mesh_dim)
         return any(cuts_a_block(list(self.param.shape), *cut) for cut in enumerate(pieces))
 
-    def gradient(self, grad: Tensor) -> Tensor:
-        """This shard of the parameter's gradient, which tensor parallelism may leave unsummed."""
+    def local_grad(self, grad: Tensor) -> Tensor:
+        """Returns this shard of the gradient, which tensor parallelism may have left unsummed."""
         if not isinstance(grad, DTensor):
-            return self.part_of(grad)
+            return self.local_shard(grad)
         if grad.placements != self.placements:
             grad = grad.redistribute(placements=self.placements)
-        part = private.local(grad)
-        return part.wait() if hasattr(part, "wait") else part
+        local = private.local(grad)
+        return local.wait() if hasattr(local, "wait") else local
 
-    def part_of(self, whole: Tensor) -> Tensor:
-        if not isinstance(whole, DTensor):
+    def local_shard(self, full: Tensor) -> Tensor:
+        if not isinstance(full, DTensor):
             return distribute_tensor(
-                whole.detach(), self.mesh, self.placements, src_data_rank=None
+                full.detach(), self.mesh, self.placements, src_data_rank=None
             ).to_local()
-        theirs, ours = whole.device_mesh, self.mesh
+        theirs, ours = full.device_mesh, self.mesh
         if theirs is not ours and theirs.shape != ours.shape:
             raise ValueError(
                 f"is a shard for a mesh of {tuple(theirs.shape)} ranks, not {tuple(ours.shape)}, "
                 f"so other shards are missing. {NOT_A_SHARD}"
             )
-        if whole.placements != self.placements:
-            raise ValueError(
-                f"is split as {whole.placements}, not {self.placements}. {NOT_A_SHARD}"
-            )
+        if full.placements != self.placements:
+            raise ValueError(f"is split as {full.placements}, not {self.placements}. {NOT_A_SHARD}")
         if theirs is not ours:
             there, here = theirs.get_coordinate() or (), ours.get_coordinate() or ()
             if any(there[mesh_dim] != here[mesh_dim] for mesh_dim in self.splits()):
@@ -118,10 +116,10 @@ class DTensorShard(Shard):
                     f"is another rank's shard (of mesh position {list(there)}, not {list(here)}). "
                     + NOT_A_SHARD
                 )
-        return whole.to_local()
+        return full.to_local()
 
-    def holds(self, value: Tensor) -> bool:
+    def is_wrapped(self, value: Tensor) -> bool:
         return isinstance(value, DTensor) and value.device_mesh is self.mesh
 
-    def wrap(self, part: Tensor) -> Tensor:
-        return private.dtensor_around(part, self.mesh, self.placements, self.param)
+    def wrap(self, local: Tensor) -> Tensor:
+        return private.dtensor_around(local, self.mesh, self.placements, self.param)

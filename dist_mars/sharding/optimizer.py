@@ -1,8 +1,7 @@
 """ShardedMars: Mars with each rank holding, and stepping, a shard of every tensor."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from copy import copy
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,20 +11,19 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
-from dist_mars.comm.agreement import together
-from dist_mars.compat import introspection, private
+from dist_mars.comm.agreement import check_ranks_agree
+from dist_mars.compat import ddp as ddp_compat
+from dist_mars.compat import introspection
 from dist_mars.docstrings import documented
-from dist_mars.engine.plan import Cache
-from dist_mars.engine.settings import Settings
-from dist_mars.engine.step import Scaling, Step
+from dist_mars.mesh.sharding import Sharding
 from dist_mars.optimizer import Mars
 from dist_mars.options import LATER_OPTIONS, as_floats, checked, with_options
-from dist_mars.sharding import checks
-from dist_mars.sharding.hook import DdpHook, hook_of
-from dist_mars.sharding.reducer import Reducer
-from dist_mars.sharding.replicas import Replicas
-from dist_mars.sharding.roster import Mode, ShardedRoster
-from dist_mars.sharding.stepping_reducer import refuse_in_backward
+from dist_mars.sharding.ddp import checks
+from dist_mars.sharding.ddp.hook import DdpHook, hook_of
+from dist_mars.sharding.ddp.hook_sharding import HookSharding
+from dist_mars.sharding.ddp.options import HookOptions
+from dist_mars.sharding.ddp.sharding import DdpSharding
+from dist_mars.sharding.ddp.stepping_reducer import refuse_in_backward
 
 DIFFERENCE = "their parameters or options"
 
@@ -47,7 +45,7 @@ class ShardedMars(Mars, Joinable):
     """
 
     _given_group: dist.ProcessGroup | None = None
-    _agreeing = False
+    _hook: DdpHook | None = None
 
     @with_options
     def __init__(
@@ -59,74 +57,33 @@ class ShardedMars(Mars, Joinable):
     ) -> None:
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise ValueError(f"this rank is not a member of process_group ({process_group!r})")
-        if introspection.in_zero() and dist.get_world_size(process_group) > 1:
-            raise ValueError(
-                "ZeroRedundancyOptimizer gives each rank different tensors, which ShardedMars "
-                "would splice together. Use ShardedMars by itself, or give ZeRO Mars."
-            )
         self._given_group, params = process_group, _listed(params)
-        self._start([], {}, False)  # a bad option must reach the other ranks
-        self._on_all_ranks(lambda: Mars.__init__(self, params, *args, **options), params)
-
-    def _start(self, groups: list[dict[str, Any]], state: Any, part_of_model: bool) -> None:
-        super()._start(groups, state, part_of_model)
+        group = process_group or dist.group.WORLD
         Joinable.__init__(self)
-        if group := self._given_group or dist.group.WORLD:
-            self._roster = ShardedRoster(groups, state, part_of_model, group)
-        self._awaits_group = group is None
-        self._hook: DdpHook | None = None
-        self._replicas = Replicas()
-        self._consolidated: dict[Any, Any] = {}
 
-    def _shard_late(self) -> None:
-        """If the process group has come after the constructor."""
-        if not self._awaits_group or dist.group.WORLD is None:
-            return
-        early, params = self._roster, self._roster.params()
-        sharded = ShardedRoster(early.groups, early.state, early.part_of_model, dist.group.WORLD)
-        try:
-            if early.grad_norm is not None:
-                raise ValueError("it has stepped by itself")
-            sharded.check(params)
-        except ValueError as reason:
-            warnings.warn(
-                f"a ShardedMars built before init_process_group stays unsharded: {reason}",
-                stacklevel=2,
-            )
-        else:
-            together(sharded.process_groups(), self._describe, list, DIFFERENCE, params)
-            self._roster = sharded
-        self._awaits_group = False
+        def build() -> list[str]:
+            Mars.__init__(self, params, *args, **options)
+            self._state.sharding = DdpSharding(group) if group else _AwaitingGroup()
+            self._state.check(self._state.params())
+            if group and group.size() > 1 and self._state.wrapper == introspection.ZERO:
+                raise ValueError(
+                    "ZeroRedundancyOptimizer gives each rank different tensors, which ShardedMars "
+                    "would splice together. Use ShardedMars by itself, or give ZeRO Mars."
+                )
+            return _describe(self.param_groups)
+
+        check_ranks_agree([group] if group else [], build, list, DIFFERENCE, params)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._given_group is not None:
             raise TypeError("a process group cannot be copied or pickled; use state_dict()")
         return super().__getstate__()
 
-    @property
-    def _reducer(self) -> Reducer | None:
-        """None also once another optimizer has taken the hook."""
-        return self._hook.reducer if self._hook and self._hook.serves(self) else None
-
-    def _enter(self, method: str) -> None:
-        if method == "step":
-            self._shard_late()
-        if method not in ("zero_grad", "state_dict", "unregister_ddp"):
-            self._consolidated = {}
-        if method != "zero_grad":
-            self.wait_for_weights()
-        if self._reducer is not None:
-            self._reducer.enter(method)
-        if method == "state_dict" and isinstance(self._roster, ShardedRoster):
-            self._roster.state_is_lent = True
-
-    def _next_step(self, cache: Cache, settings: Settings, scaling: Scaling) -> Step:
-        if self._reducer is not None:
-            return self._reducer.next_step(cache, settings, scaling)
-        if isinstance(roster := self._roster, ShardedRoster):
-            checks.meet(cache.params[0].device, roster.process_group, roster.saves.problem())
-            self._replicas.check(cache.params, roster.process_group)
-        return super()._next_step(cache, settings, scaling)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        Joinable.__init__(self)
+        world = dist.group.WORLD
+        self._state.sharding = DdpSharding(world) if world else _AwaitingGroup()
 
     @documented
     def register_ddp(
@@ -152,40 +109,40 @@ class ShardedMars(Mars, Joinable):
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"register_ddp takes a DistributedDataParallel, not {type(ddp)}")
-        self._shard_late()
-        if not isinstance(roster := self._roster, ShardedRoster):
+        state, params = self._state, self._state.params()
+        if isinstance(state.sharding, _AwaitingGroup):
+            state.before_step()
+        if not isinstance(state.sharding, DdpSharding):
             raise RuntimeError("build ShardedMars after init_process_group to use register_ddp")
-        mode = Mode(step_in_backward, reduce_dtype, shard_grads, overlap_gather, compress)
-        params = roster.params()
+        group = state.sharding.group
 
-        def check() -> list[str]:
+        def check() -> HookOptions:
             if (hook := hook_of(ddp)) and hook.serves(self):
                 raise ValueError(
                     "register_ddp was already called on this optimizer with this DDP; "
                     "to change its arguments, call unregister_ddp() first"
                 )
-            if reduce_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-                raise ValueError(f"Invalid reduce_dtype: {reduce_dtype!r}")
-            for name, flag in vars(mode).items():
-                if name != "reduce_dtype" and flag not in (True, False, None):
-                    raise ValueError(f"Invalid {name} value: {flag!r} (must be True or False)")
-            if compress and reduce_dtype is not None:
-                raise ValueError("compress=True sends gradients in 8 bits; leave out reduce_dtype")
+            flags = HookOptions(
+                step_in_backward, reduce_dtype, shard_grads, overlap_gather, compress
+            )
             checks.check_for_hook(ddp, params)
             if overlap_gather:
                 checks.refuse_torchscript(ddp)
             if step_in_backward:
-                refuse_in_backward(roster.settings(roster.groups))
-            names = {param: name for name, param in ddp.module.named_parameters()}
-            lines = [f"{key}={value}" for key, value in vars(mode).items()]
-            lines += [f"{names.get(p)} as parameter {i}" for i, p in enumerate(params)]
-            return [*lines, f"buckets of {private.ddp_bucket_bytes(ddp) or 'default'} bytes"]
+                refuse_in_backward(state.settings())
+            return flags
 
-        checks.check_ranks(ddp, roster.process_group, same=True)
-        together(roster.process_groups(), check, list, "the arguments of register_ddp", params)
+        def describe(flags: HookOptions) -> list[str]:
+            names = {param: name for name, param in ddp.module.named_parameters()}
+            lines = [f"{key}={value}" for key, value in vars(flags).items()]
+            lines += [f"{names.get(p)} as parameter {i}" for i, p in enumerate(params)]
+            return [*lines, f"buckets of {ddp_compat.bucket_bytes(ddp) or 'default'} bytes"]
+
+        checks.check_ranks(ddp, group, same=True)
+        flags = check_ranks_agree([group], check, describe, "the arguments of register_ddp", params)
         hook = hook_of(ddp) or DdpHook(ddp)
         self.unregister_ddp()  # from an earlier DDP
-        hook.serve(roster, mode)
+        hook.serve(state, group, flags)
         self._hook = hook
 
     def unregister_ddp(self) -> None:
@@ -207,19 +164,20 @@ class ShardedMars(Mars, Joinable):
             >>> opt.gather_grads()
             >>> largest = max(p.grad.max() for p in ddp.parameters())
         """
-        if self._reducer is not None:
-            self._reducer.grads.gather()
+        if isinstance(sharding := self._state.sharding, HookSharding):
+            sharding.wait_for_params()
+            sharding.reducer.grads.gather()
 
     def wait_for_weights(self) -> None:
-        """With overlap_gather, call it before reading a weight through an alias taken earlier.
+        """Waits for overlap_gather. Call it before you read a weight through an earlier alias.
 
         Example:
             >>> weights = ddp.state_dict()
             >>> opt.step()
             >>> opt.wait_for_weights()  # `weights` is now up to date
         """
-        if isinstance(self._roster, ShardedRoster):
-            self._roster.wait_for_weights()
+        if isinstance(self._state.sharding, HookSharding):
+            self._state.sharding.wait_for_params()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Makes state_dict() whole on one rank, until the next step. Call it on every rank.
@@ -234,53 +192,24 @@ class ShardedMars(Mars, Joinable):
             >>> if rank == 0:
             ...     torch.save(opt.state_dict(), "optimizer.pt")
         """
-        self._consolidated = self.full_state_dict(to).get("state", {})
-
-    def state_dict(self) -> dict[str, Any]:
-        """This rank's shard, as DTensors, unless it has been consolidated since the last step.
-
-        Example:
-            >>> torch.distributed.checkpoint.save(opt.state_dict(), checkpoint_id="checkpoint")
-        """
-        stored = super().state_dict()
-        # torch.distributed.checkpoint needs the same form on every rank.
-        if self._consolidated and not introspection.in_transfer():
-            stored["state"] = {key: copy(entry) for key, entry in self._consolidated.items()}
-        return stored
+        self._state.consolidated = self.full_state_dict(to).get("state", {})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(self._state.sharding, DdpSharding):  # also while the constructor runs
+            return super().add_param_group(param_group)
         known = len(self.param_groups)
+
+        def add() -> list[str]:
+            Mars.add_param_group(self, param_group)
+            return _describe(self.param_groups, known)
+
         try:
-            first = [group["params"] for group in self.param_groups[:1]]
-            self._on_all_ranks(lambda: Mars.add_param_group(self, param_group), first, known)
+            check_ranks_agree(
+                self._state.process_groups(), add, list, DIFFERENCE, self._state.params()
+            )
         except ValueError:
             del self.param_groups[known:]
             raise
-
-    def _on_all_ranks(self, change: Callable[[], None], params: Any, start: int = 0) -> None:
-        """Makes `change`, then compares the ranks' groups from `start` on."""
-        if self._agreeing:  # the constructor compares once, when it has all its groups
-            change()
-            return
-        self._agreeing = True
-        try:
-            groups = self._roster.process_groups()
-            together(groups, change, lambda _: self._describe(start), DIFFERENCE, params)
-        finally:
-            self._agreeing = False
-
-    def _describe(self, start: int = 0) -> list[str]:
-        lines = []
-        for i, group in enumerate(self.param_groups[start:], start):
-            options = as_floats(LATER_OPTIONS | checked(group))
-            lines += [f"{name}={value!r} in group {i}" for name, value in options.items()]
-            names = group.get("param_names", range(len(group["params"])))
-            lines += [
-                f"parameter {name} of group {i} with shape {tuple(p.shape)}, {p.dtype}, "
-                f"strides {p.stride()}, requires_grad={p.requires_grad}"
-                for name, p in zip(names, group["params"])
-            ]
-        return lines
 
     # Joinable, only so that Join([ddp, optimizer]) is refused by name.
 
@@ -289,15 +218,51 @@ class ShardedMars(Mars, Joinable):
 
     @property
     def join_device(self) -> torch.device:
-        return self._roster.params()[0].device
+        return self._state.params()[0].device
 
     @property
     def join_process_group(self) -> Any:
-        return next(iter(self._roster.process_groups()), None)
+        return next(iter(self._state.process_groups()), None)
+
+
+class _AwaitingGroup(Sharding):
+    """Stands in until there is a default process group, and then shards over that."""
+
+    def before_step(self, groups: list[dict[str, Any]], has_stepped: bool) -> Sharding:
+        if dist.group.WORLD is None:
+            return self
+        sharding, params = DdpSharding(dist.group.WORLD), [p for g in groups for p in g["params"]]
+        try:
+            if has_stepped:
+                raise ValueError("it has stepped by itself")
+            sharding.check(params, groups[0]["differentiable"])
+        except ValueError as reason:
+            warnings.warn(
+                f"a ShardedMars built before init_process_group stays unsharded: {reason}",
+                stacklevel=2,
+            )
+            return Sharding()
+        check_ranks_agree([sharding.group], lambda: groups, _describe, DIFFERENCE, params)
+        return sharding
+
+
+def _describe(groups: list[dict[str, Any]], start: int = 0) -> list[str]:
+    """Lists what must be the same on all ranks, in the groups from `start` on."""
+    lines = []
+    for i, group in enumerate(groups[start:], start):
+        options = as_floats(LATER_OPTIONS | checked(group))
+        lines += [f"{name}={value!r} in group {i}" for name, value in options.items()]
+        names = group.get("param_names", range(len(group["params"])))
+        lines += [
+            f"parameter {name} of group {i} with shape {tuple(p.shape)}, {p.dtype}, "
+            f"strides {p.stride()}, requires_grad={p.requires_grad}"
+            for name, p in zip(names, group["params"])
+        ]
+    return lines
 
 
 def _listed(params: Any) -> Any:
-    """With lists for generators, so that the tensors can be looked at twice."""
+    """Turns generators into lists, so that the tensors can be looked at twice."""
     if isinstance(params, (Tensor, set)) or not isinstance(params, Iterable):
         return params  # torch has the words for these
     params = list(params)

@@ -29,10 +29,10 @@ from dist_mars.primitives.blocks import row_dim, scales_shape
 from dist_mars.primitives.strides import as_real, same_layout
 
 
-def conform(state: State, shard: Shard, buffers: list[Buffer], position: int) -> None:
+def convert_in_place(state: State, shard: Shard, buffers: list[Buffer], position: int) -> None:
     """Creates the parameter's entry, or converts it in place."""
     try:
-        new = conformed(state.get(shard.param, {}), shard, buffers)
+        new = convert_entry(state.get(shard.param, {}), shard, buffers)
     except ValueError as error:
         raise ValueError(f"the state of parameter {position}: {error}") from None
     entry = state.setdefault(shard.param, {})
@@ -40,7 +40,7 @@ def conform(state: State, shard: Shard, buffers: list[Buffer], position: int) ->
     entry.update(new)
 
 
-def conformed(
+def convert_entry(
     entry: Mapping[str, Any], shard: Shard, buffers: Sequence[Buffer], copy: bool = False
 ) -> dict[str, Any]:
     """`entry` with `buffers`, laid out like the weight; missing ones are made.
@@ -107,7 +107,7 @@ def _laid_out(
     if _coded_keys(entry) != _coded_keys(buffer.key for buffer in buffers):
         entry = _recoded(entry, shard, buffers, step)
     for buffer in buffers:
-        own = shard if buffer.shape is None else shard.beside(buffer.shape, buffer.sharded_dims)
+        own = shard if buffer.shape is None else shard.with_shape(buffer.shape, buffer.sharded_dims)
         try:
             result[buffer.key] = _buffer(entry.get(buffer.key), own, buffer, copy)
         except ValueError as error:
@@ -126,7 +126,7 @@ def _recoded(
         return entry
     plain = _laid_out(entry, shard, [Buffer(key, torch.float32, True, "") for key in coded])
     values = {key: private.local(plain[key]).contiguous() for key in coded}
-    noise = noise_for(values["exp_avg"], shard.place(coded=True), step)
+    noise = noise_for(values["exp_avg"], shard.place(quantized=True), step)
     if "exp_inf" in values:  # before a step it is 0, and the first moment is stored over it
         values["exp_inf"] = values["exp_inf"].clamp(min=2.0**-64)
     floor = 2.0**-5 if "exp_inf" in values else 2.0**-10  # low enough for any usual betas
@@ -136,7 +136,7 @@ def _recoded(
         new["last_grad_codes"].masked_fill_(none, 1)
         new["last_grad_scales"].masked_fill_(none, no_gradient())
     return dict(entry) | {
-        b.key: shard.beside(b.shape, b.sharded_dims).wrap(new[b.key])
+        b.key: shard.with_shape(b.shape, b.sharded_dims).wrap(new[b.key])
         for b in buffers
         if b.key in new and b.shape is not None
     }
@@ -156,17 +156,17 @@ def _buffer(value: Any, shard: Shard, buffer: Buffer, copy: bool) -> Tensor:
             f"{'has' if buffer.shape is None else 'and its options ask for'} "
             f"shape {tuple(shard.param.shape)}"
         )
-    part = shard.part_of(value)
+    part = shard.local_shard(value)
     if not buffer.must_be_stored and part.is_floating_point() != dtype.is_floating_point:
         return _buffer(None, shard, buffer, copy)  # it belongs to the other 16-bit type
     fresh = torch.empty_like(shard.weight, dtype=dtype)
     # A slice of a whole tensor is copied too, or it would keep the whole one alive.
-    if copy or not _alike(part, fresh) or isinstance(value, DTensor) != shard.spread:
+    if copy or not _alike(part, fresh) or isinstance(value, DTensor) != shard.is_distributed:
         return shard.wrap(fresh.copy_(part))
-    return value if shard.holds(value) else shard.wrap(part)
+    return value if shard.is_wrapped(value) else shard.wrap(part)
 
 
-def is_cut_otherwise(entry: Mapping[str, Any], shard: Shard) -> bool:
+def is_sharded_differently(entry: Mapping[str, Any], shard: Shard) -> bool:
     """Whether `entry` is this rank's, but of another cut than ShardedMars now makes.
 
     A change to or from 8-bit state can move the cut, and version 0.1 cut thin tensors by rows.

@@ -18,7 +18,7 @@ from dist_mars.algorithm.state import (
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, reader_of_last_grad
-from dist_mars.state_dict.convert import conformed, is_cut_otherwise
+from dist_mars.state_dict.convert import convert_entry, is_sharded_differently
 from dist_mars.state_dict.format import upgraded, version_for
 from dist_mars.state_dict.names import paired
 from dist_mars.state_dict.torch_optim import DIVISORS, rule_of, translated_entry, translated_group
@@ -96,7 +96,9 @@ def loaded_state(
             try:
                 entry = _as_stored(entry or {}, live.get(param, {}))
                 entry = dict(translated_entry(entry)) if rule_of(theirs) else entry
-                if is_cut_otherwise(entry, shard):  # the caller mends that, once all ranks agree
+                if is_sharded_differently(
+                    entry, shard
+                ):  # the caller mends that, once all ranks agree
                     state[param] = entry
                     continue
                 needed = {plain_key(kernel_key(b.key)) for b in buffers if b.must_be_stored}
@@ -113,7 +115,7 @@ def loaded_state(
                     raise ValueError(f"it lacks {', '.join(sorted(missing))}")
                 # torch.distributed.checkpoint loads in place and hands our own tensors back.
                 ours = all(entry.get(name) is live.get(param, {}).get(name) for name in COLUMN_OF)
-                state[param] = conformed(entry, shard, buffers, copy=not ours)
+                state[param] = convert_entry(entry, shard, buffers, copy=not ours)
             except ValueError as error:
                 raise ValueError(f"cannot load the state of parameter {key!r}: {error}") from None
     return state | entries  # torch keeps state that belongs to no parameter, too

@@ -18,7 +18,7 @@ from oracles import (
 
 from dist_mars import Mars, ShardedMars, _FunctionalMars
 from dist_mars.algorithm.precision import master_weight
-from dist_mars.engine import batches as stacks
+from dist_mars.engine import batches
 
 MATRICES = [(24, 40), (40, 24), (24, 40)]
 
@@ -213,9 +213,9 @@ def test_turns_take_each_matrix_once_and_stay_small(piles, ranks):
     numbers = itertools.count()
     rows = [[next(numbers) for _ in range(count)] for count, _ in piles]
     size_of = {row: size for some, (_, size) in zip(rows, piles) for row in some}
-    turns = list(stacks._cut(rows, [size for _, size in piles], 1, ranks))
+    turns = list(batches._split(rows, [size for _, size in piles], 1, ranks))
     assert [row for turn in turns for some in turn for row in some] == list(size_of)
     for turn in turns:
         assert all(len({size_of[row] for row in some}) == 1 for some in turn)
         elements = sum(size_of[row] for some in turn for row in some)
-        assert elements <= sum(size_of.values()) / stacks.MOST_TURNS + ranks * 50
+        assert elements <= sum(size_of.values()) / batches.MOST_CHUNKS + ranks * 50

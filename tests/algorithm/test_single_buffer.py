@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import state_dict as helpers
 
 from dist_mars import Mars, _FunctionalMars
 from dist_mars.algorithm.quantization import dequantize
-from dist_mars.engine import batches as stacks
+from dist_mars.engine import batches
 
 BASE = dict(lr=1e-2, weight_decay=0.1, gamma=0.2, clip_threshold=None, max_grad_norm=3.0)
 FOLDED = BASE | dict(keep_last_grad=False)
@@ -162,7 +162,7 @@ def test_an_uncorrected_run_takes_up_the_correction_without_a_jolt():
 
 @pytest.mark.ranks(3)
 def test_every_mode_in_many_turns():
-    stacks.LEAST_ON_CPU = 1
+    batches.LEAST_ON_CPU = 1
     for mode in *ALL_MODES, "fsdp2":
         options = dict(mars_type="normuon", max_grad_norm=None if "backward" in mode else 0.1)
         options["eps"] = 1e-8

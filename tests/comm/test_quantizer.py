@@ -1,4 +1,4 @@
-"""The code on the wire: what it promises, and each kernel against the reference."""
+"""The 8-bit format of the collectives: what it promises, and each kernel against the reference."""
 
 import math
 import random
@@ -8,31 +8,25 @@ from unittest import mock
 
 import pytest
 import torch
+from comm.test_packed import layout_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sharding.test_layout import Mesh
 
-from dist_mars.comm import quantizer as wire
+from dist_mars.comm import quantizer as module
 from dist_mars.primitives import library
-from dist_mars.sharding.bucket import Bucket
-from dist_mars.sharding.shard import RowShard
-from dist_mars.sharding.transports.coded import cut_of
 
 SHAPES = [(9, 512), (37, 131), (2, 4100), (6, 11, 8, 8), (3, 40, 200), (520, 8), (1, 70, 256)]
 KINDS = ["reference", "cpu", pytest.param("triton", marks=pytest.mark.slow)]
 
 
-def codec_of(kind, wholes, ranks, step=0.0, key=0):
-    """Also the bucket, for its order and its rows."""
-    bucket = Bucket([RowShard(w, Mesh(ranks, 0)) for w in wholes], range(len(wholes)), False)
-    starts = [sum(bucket.rooms[:i]) for i in range(len(wholes))]
-    cuts = [cut_of(s, start, key + 1000 * start) for s, start in zip(bucket.shards, starts)]
-    steps = [torch.tensor(step, device=wholes[0].device)] * len(cuts)
+def quantizer_of(kind, tensors, ranks, step=0.0, key=0):
+    layout, counter = layout_of(tensors, ranks), torch.tensor(step, device=tensors[0].device)
+    seeds = [module.Seed(key + 1000 * i, counter) for i in range(len(tensors))]
     if kind == "reference":
-        return wire.Codec(cuts, steps), bucket
+        return module.Quantizer(layout, seeds), layout
     if kind == "triton":
         pytest.importorskip("triton")
-    return wire.FusedCodec(cuts, steps, triton=kind == "triton"), bucket
+    return module.FusedQuantizer(layout, seeds, triton=kind == "triton"), layout
 
 
 def device_for(kind):
@@ -41,28 +35,29 @@ def device_for(kind):
 
 def round_trip(kind, tensor, ranks=2, **seeds):
     tensor = tensor.to(device_for(kind))
-    codec, _ = codec_of(kind, [tensor], ranks, **seeds)
+    quantizer, _ = quantizer_of(kind, [tensor], ranks, **seeds)
     owners, result = torch.arange(ranks, device=tensor.device), torch.zeros_like(tensor)
-    slots = tensor.new_zeros(ranks, codec.slot_bytes, dtype=torch.uint8)
-    codec.encode(owners, [tensor], None, slots)
-    codec.decode(owners, [result], None, slots[None])
+    chunks = tensor.new_zeros(ranks, quantizer.chunk_bytes, dtype=torch.uint8)
+    quantizer.quantize(owners, [tensor], None, chunks)
+    quantizer.dequantize(owners, [result], None, chunks[None])
     return result.cpu()
 
 
 def every_mode(kind, values, ranks):
-    codec, bucket = codec_of(kind, [v.to(device_for(kind), copy=True) for v in values], ranks, 7.0)
-    wholes, device = bucket.wholes, device_for(kind)
+    device = device_for(kind)
+    tensors = [value.to(device, copy=True) for value in values]
+    quantizer, layout = quantizer_of(kind, tensors, ranks, 7.0)
     owners = torch.arange(ranks, device=device).flip(0)
-    slots = torch.zeros(2, ranks, codec.slot_bytes, dtype=torch.uint8, device=device)
-    rows = wholes[0].new_zeros(ranks, bucket.width)
-    codec.encode(owners, wholes, None, slots[0])
-    codec.decode(owners, wholes, rows, slots[:1], 0.75)
-    codec.encode(owners, [], rows, slots[1])
-    codec.decode(owners, [], rows, slots)
-    if rows.dtype == torch.float32:
-        codec.encode(owners, wholes, rows, slots[0])
-    codec.decode(owners, wholes, None, slots[:1])
-    return [tensor.cpu() for tensor in (rows, *wholes)]
+    chunks = torch.zeros(2, ranks, quantizer.chunk_bytes, dtype=torch.uint8, device=device)
+    buffers = tensors[0].new_zeros(ranks, layout.numel)
+    quantizer.quantize(owners, tensors, None, chunks[0])
+    quantizer.dequantize(owners, tensors, buffers, chunks[:1], 0.75)
+    quantizer.quantize(owners, [], buffers, chunks[1])
+    quantizer.dequantize(owners, [], buffers, chunks)
+    if buffers.dtype == torch.float32:
+        quantizer.quantize(owners, tensors, buffers, chunks[0])
+    quantizer.dequantize(owners, tensors, None, chunks[:1])
+    return [tensor.cpu() for tensor in (buffers, *tensors)]
 
 
 def assert_like_the_reference(kind, shapes, ranks, dtype, random):
@@ -108,9 +103,9 @@ def test_triton_gives_the_references_values(dtype):
 
 
 def test_the_columns_are_those_of_the_cpp():
-    source = Path(wire.__file__).with_suffix(".cpp").read_text()
-    fields = re.search(r"struct Cut \{(.*?)\}", source, re.DOTALL)[1]
-    assert tuple(re.findall(r"(\w+)[,;]", fields)) == wire.COLUMNS
+    source = Path(module.__file__).with_suffix(".cpp").read_text()
+    fields = re.search(r"struct BlockLayout \{(.*?)\}", source, re.DOTALL)[1]
+    assert tuple(re.findall(r"(\w+)[,;]", fields)) == module.COLUMNS
 
 
 def test_the_rounding_is_unbiased_and_differs_between_steps_and_ranks():
@@ -149,10 +144,9 @@ def test_what_is_not_finite_arrives_so(kind, poison):
 def test_an_update_of_nothing_changes_no_bit(kind):
     weight = torch.randn(64, 64, device=device_for(kind))
     weight[0, :3] = torch.tensor([-0.0, -math.inf, 1e-42])
-    before, (codec, bucket) = weight.clone(), codec_of(kind, [weight], 2)
-    bucket.fetch_weights()
+    before, (quantizer, _) = weight.clone(), quantizer_of(kind, [weight], 2)
     own = torch.zeros(1, dtype=torch.int64, device=weight.device)
-    slots = weight.new_empty(1, codec.slot_bytes, dtype=torch.uint8)
-    codec.encode(own, [weight], bucket.weights[None], slots)
-    codec.decode(own, [weight], None, slots[None])
+    chunks = weight.new_empty(1, quantizer.chunk_bytes, dtype=torch.uint8)
+    quantizer.quantize(own, [weight], weight[:32].reshape(1, -1).clone(), chunks)
+    quantizer.dequantize(own, [weight], None, chunks[None])
     assert torch.equal(weight.view(torch.int32), before.view(torch.int32))

@@ -27,6 +27,12 @@ def size_in(optimizer, label):
     return float(number.replace(",", "")) * {"bytes": 1, "MiB": 2**20}[unit]
 
 
+def counted(optimizer):
+    """What summary() says that a rank sends, as a mean over the ranks."""
+    dist.all_reduce(total := torch.tensor(size_in(optimizer, "sends")))
+    return total.item() / dist.get_world_size()
+
+
 def held(optimizer):
     values = (value for entry in optimizer.state.values() for value in entry.values())
     return sum(private.local(value).nbytes for value in values if value.dim())
@@ -57,7 +63,7 @@ def test_each_rule_of_each_group_has_a_line():
         "            frozen: 1 tensor, 4 weights (bias)",
         "kernel      foreach",
         f"state       {4 * (3 * 40 + 2 * 48 + 10 + 2 * 6)} bytes",
-        "sends       nothing, beside what the model's wrapper sends",
+        "sends       not known before the first step; the model's wrapper is not counted",
     ]
     assert not optimizer.state
     folded = Mars([net.up.weight], mars_type="muon", clip_threshold=None, keep_last_grad=False)
@@ -65,7 +71,6 @@ def test_each_rule_of_each_group_has_a_line():
 
 
 CASES = [
-    (None, {}),
     ({}, {}),
     ({}, dict(exact=True)),
     (dict(reduce_dtype=torch.bfloat16, shard_grads=False), {}),
@@ -81,9 +86,8 @@ def test_the_bytes_are_those_that_are_sent_and_held():
     def check(hook, dtype=torch.float32, **options):
         ddp = DistributedDataParallel(Given(*(torch.ones(s, dtype=dtype) for s in SHAPES)))
         optimizer = ShardedMars(ddp.parameters(), **options)
-        if hook is not None:
-            optimizer.register_ddp(ddp, **hook)
-        sent, state = size_in(optimizer, "sends"), size_in(optimizer, "state")
+        optimizer.register_ddp(ddp, **hook)
+        state = size_in(optimizer, "state")
 
         def iterate():
             optimizer.step(lambda: ddp(*map(torch.ones, SHAPES)).backward())
@@ -91,7 +95,7 @@ def test_the_bytes_are_those_that_are_sent_and_held():
             optimizer.wait_for_weights()
 
         iterate()
-        assert sent == pytest.approx(written(iterate), rel=0.02), (hook, options)
+        assert written(iterate) == pytest.approx(counted(optimizer), rel=0.02), (hook, options)
         assert state == pytest.approx(held(optimizer), abs=0.005 * 2**20)
 
     with mock.patch.dict("os.environ", GROUP_RANK=str(dist.get_rank() // 2)):
@@ -107,7 +111,7 @@ def test_under_fsdp2_it_counts_the_matrices():
     optimizer = Mars(net.parameters(), mars_type="normuon", ns_steps=0)
     for param in net.parameters():
         param.grad = torch.ones_like(param)
-    assert size_in(optimizer, "sends") == pytest.approx(written(optimizer.step), rel=0.05)
+    assert written(optimizer.step) == pytest.approx(counted(optimizer), rel=0.05)
     assert size_in(optimizer, "state") == pytest.approx(held(optimizer), abs=0.005 * 2**20)
 
 

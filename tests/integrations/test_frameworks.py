@@ -27,9 +27,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars, ShardedMars
 from dist_mars.integrations import common
-from dist_mars.sharding import grads, reducer
-from dist_mars.sharding.mean_grad.tensor import MeanGrad
-from dist_mars.sharding.roster import Mode
+from dist_mars.sharding.ddp import grads, hook
+from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
+from dist_mars.sharding.ddp.options import HookOptions
 
 STEPS, CLIP = 4, 0.5
 # The first step overflows fp16, and the next ones do not.
@@ -55,25 +55,25 @@ def hook_runs(expected=True, gathers=False, flags=None):
         return mock.patch.object(cls, name, autospec=True, side_effect=getattr(cls, name))
 
     with (
-        spy(reducer.Reducer, "finish") as reduces,
-        spy(grads.Grads, "_gather_bucket") as gathered,
+        spy(hook.DdpHook, "_finish") as reduces,
+        spy(grads, "_gather_bucket") as gathered,
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("error", ".*[sS]hard")
         modes, finish = set(), reduces.side_effect
 
         def note_mode(self, *args, **kwargs):
-            modes.add(self.roster.mode)
+            modes.add(self.state.sharding.options)
             finish(self, *args, **kwargs)
 
         reduces.side_effect = note_mode
         yield
-    assert modes == ({Mode(**flags or {})} if expected else set())
+    assert modes == ({HookOptions(**flags or {})} if expected else set())
     assert gathers is None or gathered.called == gathers
 
 
 def read_norms(model):
-    """What the table answers, on one rank or on all."""
+    """Reads what needs no collective."""
     found = [p.grad for p in model.parameters() if p.grad is not None]
     return [grad.norm().item() for grad in found if torch.isfinite(grad).all()]
 
@@ -100,7 +100,7 @@ def check_readers(fit):
     """`fit(cls, reader)` calls the reader from the framework's hooks."""
     for read in read_norms, read_values:
         ours, theirs = Reader(read), Reader(read)
-        with hook_runs(gathers=read is read_values):
+        with hook_runs(gathers=True):
             run = fit(ShardedMars, ours)
         assert_same_run(run, fit(Mars, theirs))
         assert bool(ours.seen) == (dist.get_rank() == 0)

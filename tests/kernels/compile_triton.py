@@ -6,14 +6,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dist_mars.comm.triton_quantizer import transcode
+from dist_mars.comm.triton_quantizer import convert
 from dist_mars.kernels import triton_programs as programs
 from dist_mars.primitives.triton_memory import WARPS
 
 POINTERS = {"table": "*i64", "grads": "*i64", "owners": "*i32"}
 POINTERS |= {"targets": "*i64", "directions": "*i64"}
-POINTERS |= {"tensor_of": "*i32", "wholes": "*i64", "factor": "fp32"}
-POINTERS |= dict.fromkeys(("rows", "slots", "width", "slot_bytes", "stride", "sources"), "i64")
+POINTERS |= {"tensor_of": "*i32", "tensors": "*i64", "factor": "fp32"}
+POINTERS |= dict.fromkeys(("buffers", "chunks", "width", "chunk_bytes", "stride", "sources"), "i64")
 # Dtype codes of weights, gradients and state: each branch on a code is taken at least once.
 DTYPES = [(0, 0, 0), (1, 1, 1), (2, 2, 2), (3, 3, 0)]
 INT8 = 4
@@ -25,8 +25,8 @@ def ptx(program, arch, warps, **constants):
         name: "constexpr" if name in constants else POINTERS.get(name, "*fp64")
         for name in program.arg_names
     }
-    options = {"num_warps": warps, "enable_fp_fusion": program is not transcode}
-    signature |= {"owners": "*i64"} if program is transcode else {}
+    options = {"num_warps": warps, "enable_fp_fusion": program is not convert}
+    signature |= {"owners": "*i64"} if program is convert else {}
     source = ASTSource(program, signature, constants)
     code = triton.compile(source, GPUTarget("cuda", arch, 32), options).asm["ptx"]
     assert f".target sm_{arch}" in code
@@ -50,7 +50,7 @@ for arch in 80, 90:
             code = ptx(program, arch, WARPS, W=0, G=0, S=INT8)
             # Were the wide path narrow too, its 16 elements a thread would show as single bytes.
             assert 0 < len(re.findall(r"ld\.global\.b8", code)) <= 16
-    for encode, d, mode in (True, 0, 3), (True, 2, 1), (False, 0, 1), (False, 3, 3):
-        code = ptx(transcode, arch, WARPS, ENCODE=encode, D=d, MODE=mode)
+    for quantize, d, mode in (True, 0, 3), (True, 2, 1), (False, 0, 1), (False, 3, 3):
+        code = ptx(convert, arch, WARPS, QUANTIZE=quantize, D=d, MODE=mode)
         assert re.search(r"ld\.global\.v[24]\.b32", code) and "fma." not in code
     print(f"sm_{arch}")

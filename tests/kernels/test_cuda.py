@@ -13,7 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars, ShardedMars
-from dist_mars.sharding.transports import packed
+from dist_mars.comm import packed
 
 pytestmark = pytest.mark.cuda
 DEMANDING = dict(max_grad_norm=2.0, skip_nonfinite=True, caution=True)
@@ -119,8 +119,8 @@ def test_the_streams_wait_for_each_other_and_the_host_for_none():
         return lambda *args: (torch.cuda._sleep(5_000_000), start(*args))[1]
 
     expected = wide_run(None)
-    packed.Reduce.hops = late(packed.Reduce.hops)
-    packed.Gather.hops = late(packed.Gather.hops)
+    packed.ReduceScatter.__call__ = late(packed.ReduceScatter.__call__)
+    packed.AllGather.__call__ = late(packed.AllGather.__call__)
     for hook in HOOKS.values():
         torch.testing.assert_close(wide_run(hook), expected)
 

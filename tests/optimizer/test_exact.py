@@ -10,7 +10,7 @@ from models import MODES, OPTIONS, Net, batch, loss_of, parallel, sharded
 from oracles import assert_same_training, timm_optim
 
 from dist_mars import Mars
-from dist_mars.sharding.transports import p2p
+from dist_mars.comm import p2p
 
 STRONG = OPTIONS | dict(gamma=1.0)
 

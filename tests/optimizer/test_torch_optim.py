@@ -306,6 +306,6 @@ def test_what_a_cuda_graph_cannot_hold_is_refused(monkeypatch):
     ]:
         with pytest.raises(RuntimeError, match=message):
             train(optimizer, 1)
-    tables = weakref.ref(train(ready, 1)._roster.cache.kernels)
+    tables = weakref.ref(train(ready, 1)._state.plan.kernels)
     ready.load_state_dict(ready.state_dict())
     assert tables() is not None

@@ -23,7 +23,8 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars import ShardedMars
 from dist_mars.engine.step import Step
-from dist_mars.sharding.transports import p2p, packed
+from dist_mars.comm import p2p
+from dist_mars.comm.communicator import Communicator
 
 STEP_LATER = [mode for mode in ALL_MODES if "in backward" not in mode]
 
@@ -135,7 +136,7 @@ def test_other_kernels(mode):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_reduce_scatter(mode):
-    packed.has_reduce_scatter = lambda group, device: True  # NCCL's path, which gloo also has
+    Communicator.is_gloo = lambda *_: False  # NCCL's path, which gloo also has
     test_plain(mode)
 
 
@@ -144,7 +145,7 @@ def test_reduce_scatter(mode):
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_point_to_point(mode):
     p2p.SMALLEST_BYTES = 40  # so that the matrices travel like a real model's
-    with mock.patch.object(p2p, "_swap", wraps=p2p._swap) as swaps:
+    with mock.patch.object(p2p, "_exchange", wraps=p2p._exchange) as swaps:
         test_plain(mode)
         test_mixed_dtypes_and_splits(mode)
         if mode in STEP_LATER:

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars, ShardedMars
-from dist_mars.sharding.transports import p2p
+from dist_mars.comm import p2p
 
 
 def backward(ddp, step=0):

@@ -11,7 +11,7 @@ from oracles import assert_same_training, params_of
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import ShardedMars
-from dist_mars.sharding import replicas
+from dist_mars.sharding.ddp import replicas
 
 
 def refused(optimizer):

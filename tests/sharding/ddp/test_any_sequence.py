@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import ShardedMars
-from dist_mars.sharding.transports import p2p
+from dist_mars.comm import p2p
 
 CHANGES = [
     lambda params: nn.utils.clip_grad_norm_(params, 0.5),

@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars, ShardedMars
 from dist_mars.algorithm.precision import master_weight
+from dist_mars.comm.nodes import Relays, find_nodes
 from dist_mars.compat import private
-from dist_mars.sharding.transports.nodes import Relays, find_nodes
 
 # Uneven, cut by columns, channels_last, and too small to be coded.
 SHAPES = [(67, 130), (1, 16640), (33, 16, 3, 3), (64, 64), (9,), ()]
@@ -200,7 +200,9 @@ def test_a_shard_crosses_each_nodes_link_once_in_each_direction(nodes, mode):
         assert_close_to(train(ddp, optimizer), alone(timm_optim().Mars))
     calls = [call.args for call in swaps.call_args_list if call.args[0].dtype == torch.uint8]
     slots = torch.zeros(3)
-    slots[int(own)] = sum(n for _, _, _, to in calls for n, node in zip(to, nodes) if node != own)
+    slots[int(own)] = sum(
+        n for _, _, _, to, _ in calls for n, node in zip(to, nodes) if node != own
+    )
     dist.all_reduce(slots)
     inside, transfers = nodes.count(own), len(calls) / 4  # two hops each way
     assert slots[int(own)] / transfers == (4 - inside) + inside * (len(set(nodes)) - 1)

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile
 
 from dist_mars import ShardedMars
-from dist_mars.sharding import gather
-from dist_mars.sharding.transports import packed
+from dist_mars.comm.communicator import Communicator
+from dist_mars.sharding.ddp import all_gather as gather
 
 
 class Sum(nn.Module):
@@ -56,13 +56,13 @@ def operations(tensors, buckets, mode):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", ["hook", "in backward", "overlapped"])
 def test_counts(mode):
-    packed.has_reduce_scatter = lambda group, device: True  # as on NCCL
+    Communicator.is_gloo = lambda *_: False  # as on NCCL
     gather.ThreadPoolExecutor = lambda *args, **kwargs: SameThread()
     few, many, split = operations(8, 2, mode), operations(64, 2, mode), operations(64, 4, mode)
     assert few == many
     assert few.total() < split.total() <= 2 * few.total()
     for found, buckets in (many, 2), (split, 4):
         sent = Counter({name: n for name, n in found.items() if name.startswith("c10d::")})
-        sums = buckets if "in backward" in mode else 2  # for `.grad`, and for the step
+        sums = buckets if "in backward" in mode else 1
         assert sent.pop("c10d::allreduce_") == sums + 1  # CPU ranks also ask about misuse
         assert list(sent.values()) == [buckets, buckets], sent

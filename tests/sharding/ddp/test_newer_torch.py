@@ -58,4 +58,4 @@ def test_bucket_cap_mb_is_followed_without_its_deprecated_attributes():
         optimizer = ShardedMars(ddp.parameters(), **OPTIONS)
         optimizer.register_ddp(ddp)
         train(ddp, optimizer, 1)
-        assert (len(optimizer._roster.routes) > 2) == bool(cap)
+        assert (len(optimizer._state.sharding.buckets) > 2) == bool(cap)

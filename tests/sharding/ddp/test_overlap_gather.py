@@ -26,14 +26,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from dist_mars import ShardedMars
-from dist_mars.sharding import gather
-from dist_mars.sharding.transports import p2p, packed
+from dist_mars.comm import p2p, packed
+from dist_mars.sharding.ddp import all_gather as gather
 
 X = batch(0, whole=True)[0]
-both_routes = pytest.mark.parametrize("smallest_p2p", [1 << 17, 40])
+packed_and_p2p = pytest.mark.parametrize("smallest_p2p", [1 << 17, 40])
 
 
-def in_flight(model):
+def pending(model):
     return [name for name, p in model.named_parameters() if type(p) is not nn.Parameter]
 
 
@@ -56,7 +56,7 @@ def slow_gathers():
 
         return call
 
-    gather._start, packed.Gather.unpack = late(gather._start), late(packed.Gather.unpack)
+    gather._start, packed.AllGather.unpack = late(gather._start), late(packed.AllGather.unpack)
 
 
 def average(net):
@@ -95,7 +95,7 @@ READERS = [
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_readers(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     for hook in {}, HOOKS["in backward"], HOOKS["whole grads"]:
@@ -103,36 +103,36 @@ def test_readers(smallest_p2p):
         for step, read in enumerate(READERS):
             train(plain, theirs, 1, step)
             train(ddp, ours, 1, step)
-            assert in_flight(ddp)
+            assert pending(ddp)
             torch.testing.assert_close(read(ddp.module), read(plain.module), rtol=0, atol=0)
         states = [optimizer.full_state_dict()["state"] for optimizer in (ours, theirs)]
         torch.testing.assert_close(*states, rtol=0, atol=0)
-        assert not in_flight(ddp)
+        assert not pending(ddp)
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_what_waits(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     (ddp, optimizer), (plain, theirs) = pair()
     alias = ddp.module.first.weight.detach()
     train(plain, theirs, 3)
     train(ddp, optimizer, 3)
-    before = in_flight(ddp)
+    before = pending(ddp)
     assert "module.first.weight" in before
     ddp.zero_grad()
     for p in ddp.parameters():
         assert p.grad is None and p.numel() == p.shape.numel() and p.dtype == torch.float32
         assert isinstance(p, nn.Parameter) and p in {p} and p.device.type == "cpu"
-    assert in_flight(ddp) == before
+    assert pending(ddp) == before
     ddp.module.conv(X)
-    assert "module.tied.weight" in in_flight(ddp) and "module.conv.weight" not in in_flight(ddp)
+    assert "module.tied.weight" in pending(ddp) and "module.conv.weight" not in pending(ddp)
     optimizer.wait_for_weights()
-    assert not in_flight(ddp) and torch.equal(alias, plain.module.first.weight)
+    assert not pending(ddp) and torch.equal(alias, plain.module.first.weight)
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_writers(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     results = []
@@ -161,7 +161,7 @@ class Backwards(nn.Module):
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_order(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     ddp, optimizer = sharded("overlapped", Backwards())
@@ -170,12 +170,12 @@ def test_order(smallest_p2p):
     with mock.patch.object(gather, "_start", wraps=gather._start) as gathers:
         train(ddp, optimizer, 1)
         optimizer.wait_for_weights()
-    gathered = [id(p) for call in gathers.call_args_list for p in call.args[0].bucket.params]
+    gathered = [id(p) for call in gathers.call_args_list for p in call.args[0].params]
     assert gathered == [id(layer.weight) for layer in reversed(ddp.module.layers)]
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_new_tables_on_one_rank(smallest_p2p):
     """They must not change the order of that rank's collectives."""
     p2p.SMALLEST_BYTES = smallest_p2p
@@ -193,7 +193,7 @@ def test_new_tables_on_one_rank(smallest_p2p):
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_compiled_on_one_rank(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     results = []
@@ -222,7 +222,7 @@ class Unseen(nn.Module):
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_past_torch_function(smallest_p2p):
     slow_gathers()
     p2p.SMALLEST_BYTES = smallest_p2p
@@ -237,7 +237,7 @@ def test_past_torch_function(smallest_p2p):
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_a_slow_peer(smallest_p2p):
     """step() returns although the other rank has not sent its shards yet."""
     p2p.SMALLEST_BYTES = smallest_p2p
@@ -259,7 +259,7 @@ def test_a_slow_peer(smallest_p2p):
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_garbage(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     ddp, optimizer = sharded("overlapped")
@@ -458,7 +458,7 @@ def test_a_forked_child_has_the_new_weights():
     train(plain, theirs, 1)
     train(ddp, ours, 1)
     if not (child := os.fork()):
-        os._exit(bool(in_flight(ddp)) or alias.tolist() != plain.module.head.weight.tolist())
+        os._exit(bool(pending(ddp)) or alias.tolist() != plain.module.head.weight.tolist())
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -481,7 +481,7 @@ def test_a_thread_that_reads_weights():
     assert thread.is_alive() and reads
     done.set()
     thread.join()
-    assert not in_flight(ddp)
+    assert not pending(ddp)
 
 
 @pytest.mark.slow
@@ -495,11 +495,11 @@ def test_the_profiler_sees_no_message_that_outlives_it():
             optimizer.step()
         names = {event.name for event in profile.events()}
         assert "dist_mars.gather" in names and not names & {"gloo:send", "gloo:recv"}
-        assert in_flight(ddp)
+        assert pending(ddp)
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_other_collectives_do_not_queue_behind_the_gathers(smallest_p2p):
     """Rank 1 sends its shards only after them, and only rank 0 reads a weight."""
     p2p.SMALLEST_BYTES = smallest_p2p
@@ -507,27 +507,27 @@ def test_other_collectives_do_not_queue_behind_the_gathers(smallest_p2p):
     train(plain, theirs, 1)
     start, go = gather._start, threading.Event()
     if dist.get_rank():
-        gather._start = lambda route: go.wait() and start(route)
+        gather._start = lambda bucket: go.wait() and start(bucket)
     train(ddp, ours, 1)
     dist.all_reduce(count := torch.ones(1))
     go.set()
-    assert count == 2 and in_flight(ddp)
+    assert count == 2 and pending(ddp)
     if dist.get_rank() == 0:
         assert torch.equal(ddp.module.head.weight, plain.module.head.weight)
     dist.barrier()
 
 
 @pytest.mark.ranks(2)
-def test_a_gather_of_several_hops_needs_no_reader():
-    hops = packed.Gather.hops
+def test_a_gather_of_several_stages_needs_no_reader():
+    stages = packed.AllGather.__call__
 
-    def two_hops(self, row, wholes):
-        work = dist.all_reduce(torch.ones(1), group=self._group, async_op=True)
+    def two_stages(self, tensors, buffer):
+        work = dist.all_reduce(torch.ones(1), group=self.comm.group, async_op=True)
         yield
         work.wait()
-        yield from hops(self, row, wholes)
+        yield from stages(self, tensors, buffer)
 
-    packed.Gather.hops = two_hops
+    packed.AllGather.__call__ = two_stages
     (ddp, ours), (plain, theirs) = pair(Blocks)
     train(plain, theirs, 2)
     train(ddp, ours, 2)
@@ -537,7 +537,7 @@ def test_a_gather_of_several_hops_needs_no_reader():
 
 
 @pytest.mark.ranks(2)
-@both_routes
+@packed_and_p2p
 def test_the_group_is_destroyed_while_weights_travel(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     slow_gathers()
@@ -560,7 +560,7 @@ def test_a_subgroup_whose_members_have_made_different_groups():
             optimizer.register_ddp(ddp, overlap_gather=overlap)
             ddp(X + dist.get_rank()).sum().backward()
             optimizer.step()
-            assert bool(in_flight(ddp)) == overlap
+            assert bool(pending(ddp)) == overlap
             results.append(ddp.state_dict())
         torch.testing.assert_close(*results, rtol=0, atol=0)
     dist.barrier(dist.new_group())
@@ -573,7 +573,7 @@ def test_a_failure_that_another_thread_met_reaches_the_loop():
         train(ddp, optimizer, 1)
         with ThreadPoolExecutor(1) as reader:
             assert "a peer has gone" in str(reader.submit(ddp.state_dict).exception())
-    assert not in_flight(ddp)
+    assert not pending(ddp)
     with pytest.raises(RuntimeError, match="a peer has gone"):
         optimizer.wait_for_weights()
 
@@ -627,10 +627,10 @@ def test_it_stays_on(change):
     warnings.filterwarnings("error", ".*(overlap_gather|global hooks)")
     set_ups, travelling = list(pair(model)), []
     ddp, optimizer = same_weights(set_ups)
-    ddp.module.finish = lambda net, x: travelling.append(in_flight(net)) or net.head(x)
+    ddp.module.finish = lambda net, x: travelling.append(pending(net)) or net.head(x)
     with torch.compiler.set_stance("fail_on_recompile"):
         same_weights(set_ups)
-    assert travelling[1:] == [["head.weight"]] * 2 and optimizer._roster.overlapping
+    assert travelling[1:] == [["head.weight"]] * 2 and "overlap     on" in optimizer.summary()
 
 
 @pytest.mark.slow
@@ -648,7 +648,7 @@ def test_it_says_once_that_it_is_off(how):
         ddp, optimizer = same_weights(pair(model, cap=None), 4)
         train(ddp, optimizer, 1)
     assert sum("overlap_gather is off" in str(warning.message) for warning in caught) == 1
-    assert not optimizer._roster.overlapping and not in_flight(ddp)
+    assert "overlap     off" in optimizer.summary() and not pending(ddp)
 
 
 @pytest.mark.ranks(2)
@@ -657,7 +657,7 @@ def test_a_signals_handler_reads_the_new_weights_while_forward_waits():
     train(plain, theirs, 1)
     seen, start = [], gather._start
     signal.signal(signal.SIGALRM, lambda *_: seen.append(copy.deepcopy(ddp.state_dict())))
-    with mock.patch.object(gather, "_start", lambda route: (time.sleep(0.1), start(route))[1]):
+    with mock.patch.object(gather, "_start", lambda bucket: (time.sleep(0.1), start(bucket))[1]):
         train(ddp, optimizer, 1)
         signal.setitimer(signal.ITIMER_REAL, 0.02)
         ddp(X)

@@ -13,7 +13,8 @@ from models import HOOKS, OPTIONS, Given, Net, batch, loss_of, sharded
 from oracles import assert_near, assert_same_training, timm_optim
 from torch import nn
 
-from dist_mars.sharding.transports import p2p, packed
+from dist_mars.comm import p2p
+from dist_mars.comm.communicator import Communicator
 
 
 def clipping(model, optimizer, whole):
@@ -328,7 +329,7 @@ def test_mean_gradients_have_the_weights_type():
 @pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
 def test_fp16_gradients_are_added_without_overflow(route, reduce_dtype):
     p2p.SMALLEST_BYTES = 40 if route == "point to point" else 1 << 17
-    packed.has_reduce_scatter = lambda group, device: route == "reduce-scatter"
+    Communicator.is_gloo = lambda *_: route != "reduce-scatter"
     ddp, _ = sharded(
         "hook", Given(torch.zeros(9, 9, dtype=torch.float16)), reduce_dtype=reduce_dtype
     )

@@ -1,0 +1,83 @@
+"""Starts torch's collectives, and counts the bytes that they send."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dist_mars.compat import private
+from dist_mars.primitives.strides import as_real
+
+
+class Traffic:
+    """The bytes that this rank sends in an iteration, by label."""
+
+    def __init__(self) -> None:
+        self.current: Counter[str] = Counter()
+        self.last: Counter[str] | None = None
+
+    def end_iteration(self) -> None:
+        """Makes the count readable as `last`. What is still being sent goes on adding to it."""
+        self.last = self.current
+
+    def start_iteration(self) -> None:
+        if self.current is self.last:
+            self.current = Counter()
+
+
+@dataclass(frozen=True)
+class Communicator:
+    """A process group whose sends are counted under `label`. Each method returns the Work.
+
+    Bytes are counted as for a ring, which sends the fewest.
+    """
+
+    group: dist.ProcessGroup
+    label: str = ""
+    traffic: Traffic = field(default_factory=Traffic)
+
+    def count(self, nbytes: float) -> None:
+        self.traffic.current[self.label] += round(nbytes)
+
+    def is_gloo(self, device: torch.device) -> bool:
+        return f"{device.type}:gloo" in dist.get_backend_config(self.group)
+
+    def all_reduce(self, tensor: Tensor) -> Any:
+        self.count(2 * tensor.nbytes * (1 - 1 / self.group.size()))
+        return dist.all_reduce(as_real(tensor), group=self.group, async_op=True)
+
+    def broadcast(self, tensor: Tensor) -> Any:
+        """Sends the first rank's tensor to the others."""
+        self.count(tensor.nbytes * (1 - 1 / self.group.size()))
+        return dist.broadcast(as_real(tensor), group=self.group, group_src=0, async_op=True)
+
+    def reduce_scatter(self, output: Tensor, source: Tensor) -> Any:
+        self.count(source.nbytes - output.nbytes)
+        return private.reduce_scatter(as_real(output), as_real(source), self.group)
+
+    def all_gather(self, output: Tensor, source: Tensor) -> Any:
+        self.count(output.nbytes - source.nbytes)
+        return private.all_gather(as_real(output.view(-1)), as_real(source.view(-1)), self.group)
+
+    def all_to_all(
+        self,
+        output: Tensor,
+        source: Tensor,
+        output_sizes: list[int] | None = None,
+        source_sizes: list[int] | None = None,
+    ) -> Any:
+        sizes = source_sizes or [1] * self.group.size()
+        self.count(source.nbytes * (1 - sizes[self.group.rank()] / max(sum(sizes), 1)))
+        return dist.all_to_all_single(
+            as_real(output), as_real(source), output_sizes, source_sizes, self.group, async_op=True
+        )
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Any:
+        self.count(tensor.nbytes)
+        return self.group.send([as_real(tensor)], peer, tag)
+
+    def recv(self, tensor: Tensor, peer: int, tag: int) -> Any:
+        return self.group.recv([as_real(tensor)], peer, tag)

@@ -1,0 +1,103 @@
+"""How an optimizer's state is spread over the ranks, when it follows the parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from dist_mars.comm.communicator import Traffic
+from dist_mars.engine.comm import LOCAL
+from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.shard import Shard
+from dist_mars.engine.step import Scaling, Step
+from dist_mars.engine.summary import traffic_text
+from dist_mars.kernels.dispatch import SPARSE
+from dist_mars.mesh.shard import DTensorShard
+
+
+class Sharding:
+    """Steps the parameters where they are: as plain tensors, or as DTensor has sharded them.
+
+    An OptimizerState is given one. ShardedMars gives it a DdpSharding, which overrides the rest.
+    """
+
+    def __init__(self) -> None:
+        self.traffic = Traffic()
+
+    def process_groups(self, params: Sequence[Tensor]) -> list[dist.ProcessGroup]:
+        """Returns the groups that the state is spread over."""
+        meshes = [param.device_mesh for param in params if isinstance(param, DTensor)]
+        return list({group: None for mesh in meshes for group in mesh.get_all_groups()})
+
+    def check(self, params: Sequence[Tensor], differentiable: bool) -> None:
+        """Raises ValueError for parameters that cannot be stepped this way."""
+        if differentiable and any(isinstance(param, DTensor) for param in params):
+            raise ValueError("differentiable=True needs plain parameters, not DTensors")
+
+    def positions_to_step(self, params: Sequence[Tensor], state: State) -> list[int]:
+        """Returns which parameters a step's plan covers: the same on all ranks that share them."""
+        # A plain one stays once it has state, so that the plan outlasts a None gradient.
+        return [
+            i
+            for i, p in enumerate(params)
+            if p.grad is not None or (p.requires_grad if isinstance(p, DTensor) else state.get(p))
+        ]
+
+    def shard_of(self, param: Tensor, quantized: bool) -> Shard:
+        """Returns this rank's shard. `quantized` asks not to split a block of 8-bit state."""
+        return DTensorShard.of(param) if isinstance(param, DTensor) else Shard(param, param)
+
+    def make_step(
+        self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
+        state: State, error: str | None,
+    ) -> Step:  # fmt: skip
+        """Returns the step on this rank's shards of `.grad`, or raises `error`."""
+        if error:
+            raise RuntimeError(error)
+        grads = [param.grad for param in plan.params]
+        if plan.comm is not LOCAL:
+            grads = list(map(local_grad, grads, plan.shards))
+        return Step(plan.kernels, grads, settings, plan.comm, scaling)
+
+    def summary(self, shards: Sequence[Shard]) -> dict[str, str]:
+        return {"sends": f"{traffic_text(self.traffic.last)}; the model's wrapper is not counted"}
+
+    # The rest is for a sharding that keeps the model's weights apart from those that it steps.
+
+    def bind(self, shards: Sequence[Shard], state: State) -> Sequence[Shard]:
+        """Prepares to step these shards, and returns them with the weights to update."""
+        return shards
+
+    def unbind(self) -> None:
+        """Drops what `bind` made."""
+
+    def copy_from_model(self) -> None:
+        """Brings the shards' weights up to date with the model's."""
+
+    def all_gather_params(self, exact: bool = False) -> None:
+        """Gives the model every rank's shards. `exact` rules out compression."""
+
+    def before_step(self, groups: list[dict[str, Any]], has_stepped: bool) -> "Sharding":
+        """Returns the sharding to step with."""
+        return self
+
+    def before_zero_grad(self) -> None:
+        pass
+
+    def before_load(self) -> None:
+        pass
+
+    def before_access(self, method: str) -> None:
+        """Raises if `method` must not read or change the state at this point of an iteration."""
+
+
+def local_grad(grad: Tensor | None, shard: Shard) -> Tensor | None:
+    if grad is None or not isinstance(shard, DTensorShard):
+        return grad
+    if grad.layout is not torch.strided:
+        raise RuntimeError(SPARSE)
+    return shard.local_grad(grad)

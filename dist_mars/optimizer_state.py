@@ -1,0 +1,172 @@
+"""The one owner of an optimizer's groups and state. Mars and DDP's hook share it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dist_mars.algorithm.state import QUANTIZED_DTYPES
+from dist_mars.compat import private
+from dist_mars.engine import summary
+from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.shard import Shard
+from dist_mars.engine.step import Scaling, Step
+from dist_mars.mesh.comm import comm_of
+from dist_mars.mesh.sharding import Sharding
+from dist_mars.options import as_floats, read_options, refuse_for_part_of_model
+from dist_mars.primitives.upload import refuse_set_up_under_capture
+from dist_mars.state_dict import convert
+from dist_mars.state_dict.write import SaveGuard, gather_state
+
+# These concern a step as a whole, so all groups must agree on them.
+STEP_OPTIONS = ("max_grad_norm", "exact", "differentiable")
+
+
+class OptimizerState:
+    """Holds `param_groups` as `groups`, `state` as `entries`, and the plan for stepping them."""
+
+    def __init__(
+        self, groups: list[dict[str, Any]], entries: State, sharding: Sharding, wrapper: str | bool
+    ) -> None:
+        self.groups, self.entries, self.sharding = groups, entries, sharding
+        self.wrapper = wrapper  # the one of torch's that gave us a part of the model, if any
+        self.plan: StepPlan | None = None
+        self.save_guard = SaveGuard()
+        self.consolidated: dict[Any, Any] = {}  # full tensors, until the state next changes
+        self.is_aliased = False  # by a state dict, which an asynchronous save may be reading
+        self.grad_norm: Tensor | None = None
+        self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._had_matrices = any(param.ndim > 1 for param in self.params())
+
+    def params(self) -> list[Tensor]:
+        return [param for group in self.groups for param in group["params"]]
+
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        return self.sharding.process_groups(self.params())
+
+    def shards(self, settings: Settings) -> Iterator[tuple[Shard, int]]:
+        """Yields each parameter's shard, with its group's index."""
+        for index, group in enumerate(self.groups):
+            for param in group["params"]:
+                yield self.sharding.shard_of(param, settings.quantizes_state(param, index)), index
+
+    def settings(self, groups: Sequence[dict[str, Any]] = ()) -> Settings:
+        """Reads and checks the options of `groups`: by default, the optimizer's."""
+        groups = groups or self.groups
+        for name in STEP_OPTIONS:
+            values = {as_floats({name: group[name]})[name] for group in groups}
+            if len(values) > 1:
+                raise ValueError(f"{name} must be the same in every group, but it is {values}")
+        if self.wrapper:
+            refuse_for_part_of_model(groups[0])
+        options = [read_options(group) for group in groups]
+        if groups[0]["differentiable"]:
+            options = [o._replace(foreach=False) for o in options]
+        return Settings(options, groups[0]["exact"])
+
+    def settings_without_lr(self, groups: Sequence[dict[str, Any]] = ()) -> Settings:
+        """Returns the settings for what takes no step, and so must not fail on a bad `lr`."""
+        return self.settings([group | {"lr": 0.0} for group in groups or self.groups])
+
+    def check(self, params: Sequence[Tensor]) -> None:
+        """Raises ValueError for parameters that cannot be stepped."""
+        self.sharding.check(params, self.groups[0]["differentiable"])
+        if len(set(map(id, params))) != len(params):
+            raise ValueError("a parameter appears twice in one group; list a tied one once")
+        self._had_matrices |= any(param.ndim > 1 for param in params)
+        # A wrapper may also put flat buffers of its own into the groups, later.
+        swapped = self._had_matrices and any(not isinstance(p, nn.Parameter) for p in params)
+        if any(map(private.is_flattened, params)) or (
+            swapped and all(param.ndim == 1 for param in self.params())
+        ):
+            raise ValueError(
+                "a wrapper, such as FSDP1 or DeepSpeed, has flattened the parameters, which would "
+                "silently turn MARS into AdamW. Use ShardedMars under DDP, or Mars under FSDP2: "
+                "torch.distributed.fsdp.fully_shard."
+            )
+
+    def prepare(self) -> tuple[StepPlan, Settings]:
+        """Returns a valid plan, which is made anew if need be, and the present settings."""
+        self.sharding.traffic.start_iteration()
+        settings, params = self.settings(), self.params()
+        positions = self.sharding.positions_to_step(params, self.entries)
+        # A plan that was made without autograd holds detached tensors.
+        plan = None if torch.is_grad_enabled() else self.plan
+        if plan and plan.is_valid(params, positions, self.entries, settings):
+            return plan, settings
+        self.check(params)
+        del plan
+        self.drop_plan()  # frees the old buffers before new ones are made
+        self.reshard(settings)
+        everything = list(self.shards(settings))
+        groups = [everything[i][1] for i in positions]
+        for i in positions:
+            shard, group = everything[i]
+            refuse_set_up_under_capture(shard.param.device)
+            convert.convert_in_place(self.entries, shard, settings.buffers(shard, group), i)
+        shards = self.sharding.bind([everything[i][0] for i in positions], self.entries)
+        comm = comm_of(shards, self.sharding.traffic)
+        self.plan = StepPlan(positions, groups, shards, self.entries, settings, comm, self._expire)
+        return self.plan, settings
+
+    def before_step(self) -> None:
+        self.consolidated = {}
+        sharding = self.sharding.before_step(self.groups, self.grad_norm is not None)
+        if sharding is not self.sharding:
+            self.set_sharding(sharding)
+
+    def make_step(self, plan: StepPlan, settings: Settings, scaling: Scaling) -> Step:
+        error, device = self.save_guard.take_error(), plan.params[0].device
+        scaling = Scaling(*(None if t is None else t.to(device).reshape(()) for t in scaling))
+        return self.sharding.make_step(plan, settings, scaling, self.params(), self.entries, error)
+
+    def set_sharding(self, sharding: Sharding) -> None:
+        self.drop_plan()
+        self.sharding = sharding
+
+    def drop_plan(self) -> None:
+        self.sharding.unbind()
+        self.plan = None
+
+    def _expire(self, plan: StepPlan) -> None:
+        if plan is self.plan:
+            self.drop_plan()
+
+    def reshard(self, settings: Settings) -> None:
+        """Moves state that is sharded differently from its parameter. That takes a collective."""
+        for shard, group in self.shards(settings):
+            if convert.is_sharded_differently(entry := self.entries.get(shard.param, {}), shard):
+                full = gather_state(convert.on_mesh_of(shard, entry), keep=True)
+                buffers = settings.buffers(shard, group)
+                self.entries[shard.param] = convert.convert_entry(full, shard, buffers)
+
+    def create_entries(self) -> None:
+        """Creates the state of every trainable parameter. One rank may do that alone."""
+        settings = self.settings_without_lr()
+        with torch.inference_mode(False), torch.no_grad():
+            for i, (shard, group) in enumerate(self.shards(settings)):
+                param, entry = shard.param, self.entries.get(shard.param, {})
+                if convert.is_sharded_differently(entry, shard):
+                    is_quantized = not QUANTIZED_DTYPES.keys().isdisjoint(entry)
+                    if is_quantized != settings.quantizes_state(param, group):
+                        raise RuntimeError(
+                            "state_dtype has changed, and the ranks must trade state for that. "
+                            "Take a step before you ask for the state."
+                        )
+                    entry.update(convert.on_mesh_of(shard, entry))
+                elif param.requires_grad or param.grad is not None or entry:
+                    convert.convert_in_place(self.entries, shard, settings.buffers(shard, group), i)
+
+    def summary(self, kernel: str) -> str:
+        settings, lines = self.settings_without_lr(), {}
+        shards = list(self.shards(settings))
+        for index, group in enumerate(self.groups):
+            own, names = [s for s, i in shards if i == index], group.get("param_names", ())
+            names = names if len(names) == len(own) else ()  # ZeRO splits only the tensors
+            lines[f"group {index}"] = summary.group_text(settings, index, own, names)
+        trained = [(shard, index) for shard, index in shards if shard.param.requires_grad]
+        lines |= {"kernel": kernel, "state": summary.state_text(settings, trained)}
+        return summary.table(lines | self.sharding.summary([shard for shard, _ in trained]))

@@ -1,0 +1,163 @@
+"""DDP's comm hook, which hands the gradients in DDP's buckets to an optimizer's reducer.
+
+It leaves those buckets as they are. Ours depend only on the parameters, so DDP may rebuild its own
+as it likes.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from dist_mars.compat import ddp as ddp_compat
+from dist_mars.compat import private
+from dist_mars.kernels.dispatch import SPARSE
+from dist_mars.optimizer_state import OptimizerState
+from dist_mars.primitives.strides import as_real, is_dense
+from dist_mars.sharding.ddp import checks, modules
+from dist_mars.sharding.ddp.hook_sharding import HookSharding
+from dist_mars.sharding.ddp.options import HookOptions
+from dist_mars.sharding.ddp.sharding import DdpSharding
+from dist_mars.sharding.ddp.training_state import TrainingState
+from dist_mars.state_dict.write import move_to_fresh_memory
+
+NOT_AVERAGED = (
+    "this {} would step on gradients that are not averaged: DDP's hook sends them to another "
+    "optimizer, which called register_ddp. Call unregister_ddp() on that one, or let a new "
+    "ShardedMars take over with register_ddp."
+)
+
+# Weak both ways. A DDP holds its hook, and the hook holds the state that it serves.
+_HOOKS: weakref.WeakKeyDictionary[DistributedDataParallel, Callable[[], "DdpHook | None"]]
+_HOOKS = weakref.WeakKeyDictionary()
+
+
+def hook_of(ddp: DistributedDataParallel) -> "DdpHook | None":
+    return _HOOKS[ddp]() if ddp in _HOOKS else None
+
+
+class _DdpBucket(NamedTuple):
+    buffer: Tensor
+    grads: dict[int, Tensor]
+    done: torch.futures.Future
+
+
+class DdpHook:
+    """Serves one optimizer at a time. DDP never gives a hook back, so it otherwise all-reduces."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.state: Any = (
+            None  # the OptimizerState that it serves, whose sharding is a HookSharding
+        )
+        self.last_active = modules.now()
+        self._ddp: Any = weakref.proxy(ddp)  # it holds us
+        self._known: dict[int, _DdpBucket] = {}  # by the buffer's id
+        self._seen: dict[int, _DdpBucket] = {}  # in this backward
+        ddp.register_comm_hook(self, DdpHook.on_bucket)  # raises if it has someone else's
+        _HOOKS[ddp] = weakref.ref(self)
+
+    def serve(self, state: OptimizerState, group: dist.ProcessGroup, options: HookOptions) -> None:
+        self.release()
+        state.set_sharding(HookSharding(group, self._ddp, options))
+        self.state = state
+        # Another optimizer's step() would find only this rank's shard of the mean in `.grad`.
+        handle = register_optimizer_step_pre_hook(functools.partial(_check_step, weakref.ref(self)))
+        self._remove_step_hook = weakref.finalize(self, handle.remove)
+
+    def release(self) -> None:
+        if self.state is not None:
+            self.state.sharding.close()
+            self.state.set_sharding(DdpSharding(self.state.sharding.group))
+            self._remove_step_hook()
+        self.state, self.last_active = None, modules.now()
+        self._known, self._seen = {}, {}
+
+    def serves(self, optimizer: Any) -> bool:
+        """Returns whether `optimizer` is the one, or a wrapper that has its very groups."""
+        groups = getattr(optimizer, "param_groups", None)
+        return self.state is not None and groups is self.state.groups
+
+    def on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if self.state is None:
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+            return allreduce_hook(self._ddp.process_group, bucket)
+        sharding, buffer = self.state.sharding, bucket.buffer()
+        if (known := self._known.get(id(buffer))) is None:
+            # DDP keeps a place for a parameter that was frozen after it was built.
+            grads = {k: grad for k, grad in _gradients_in(bucket).items() if k in sharding.hooked}
+            known = _DdpBucket(buffer, grads, torch.futures.Future())
+            known.done.set_result(buffer)  # nothing writes to it, so there is no stream to wait for
+        self._seen[id(buffer)] = known
+        if not known.grads or sharding.reducer.iteration.state is TrainingState.INVALID:
+            return known.done
+        # Not index() or is_last(): in static_graph's first iteration every bucket has index 0.
+        if sharding.reducer.is_new_backward(known.grads):
+            self._start(sharding)
+        if sharding.reducer.receive(known.grads):
+            ddp_compat.after_backward(self._finish)
+        return known.done
+
+    @torch.no_grad()  # backward(create_graph=True) leaves autograd on
+    def _start(self, sharding: HookSharding) -> None:
+        checks.refuse_uneven_inputs(self._ddp)
+        sharding.reducer.abandon()
+        sharding.wait_for_params()
+        if sharding.options.step_in_backward and self.state.is_aliased:
+            self.state.is_aliased = False
+            move_to_fresh_memory(self.state.entries)
+        plan, settings = self.state.prepare()
+        sharding.reducer.start(sharding.buckets, plan, settings)
+
+    def _finish(self) -> None:
+        reducer, is_final = self.state.sharding.reducer, ddp_compat.buckets_are_final(self._ddp)
+        self.last_active, self._known, self._seen = modules.now(), self._seen, {}
+        if not is_final or ddp_compat.frees_buckets(self._ddp):
+            self._known.clear()  # holding the old buffers would double their memory
+            reducer.release_local_grads()
+        # DDP would rebuild its buckets in the next forward pass, and cannot read a MeanGrad.
+        rebuild = None if is_final else functools.partial(ddp_compat.rebuild_buckets, self._ddp)
+        reducer.finish(self.state.entries, without_grads=rebuild)
+
+
+def _gradients_in(bucket: dist.GradBucket) -> dict[int, Tensor]:
+    """Returns the gradients by parameter id. bucket.gradients() would ignore their strides."""
+    buffer, grads, start = bucket.buffer(), {}, 0
+    if buffer.layout is not torch.strided:
+        raise RuntimeError(SPARSE)
+    buffer = as_real(buffer).flatten()
+    for param in bucket.parameters():
+        flat = buffer[start : start + as_real(param).numel()]
+        start += flat.numel()
+        if param.is_complex():
+            flat = torch.view_as_complex(flat.view(-1, 2))
+        dense = is_dense(param)
+        grads[id(param)] = (
+            flat.as_strided(param.shape, param.stride()) if dense else flat.view_as(param)
+        )
+    return grads
+
+
+@private.not_compiled
+def _check_step(ref: Callable[[], DdpHook | None], optimizer: Optimizer, *_: Any) -> None:
+    """Raises if `optimizer` is about to step on gradients that the hook gave to another one."""
+    hook = ref()
+    if not hook or hook.state is None or hook.serves(optimizer):
+        return
+    inner = [v for key, v in vars(optimizer).items() if key not in ("state", "param_groups")]
+    if any(map(hook.serves, private.leaves(inner))):  # it wraps the one that is served
+        return
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    for newer in modules.live(since=hook.last_active):  # it does the averaging now
+        stepped.difference_update(map(id, newer.parameters()))
+    # get_state_dict fakes a step with lr=0 to make an optimizer's first state.
+    if stepped & hook.state.sharding.hooked.keys() and (
+        optimizer.state or any(group.get("lr", 1) != 0 for group in optimizer.param_groups)
+    ):
+        raise RuntimeError(NOT_AVERAGED.format(type(optimizer).__name__))

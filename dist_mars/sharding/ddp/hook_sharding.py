@@ -1,0 +1,138 @@
+"""The sharding of ShardedMars after register_ddp. It owns the reducer and the overlapped gather."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_mars.comm.groups import Subgroups
+from dist_mars.comm.nodes import Relays, find_nodes
+from dist_mars.compat import ddp as ddp_compat
+from dist_mars.compat import private
+from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.step import Scaling, Step
+from dist_mars.engine.summary import traffic_text
+from dist_mars.mesh.sharding import Sharding
+from dist_mars.primitives.streams import SideStream
+from dist_mars.sharding.ddp.all_gather import OverlappedGather
+from dist_mars.sharding.ddp.bucket import Bucket
+from dist_mars.sharding.ddp.collectives import warn_of_uncompressed
+from dist_mars.sharding.ddp.grads import Grads
+from dist_mars.sharding.ddp.options import HookOptions
+from dist_mars.sharding.ddp.reducer import Reducer
+from dist_mars.sharding.ddp.sharding import DdpSharding, local_grads
+from dist_mars.sharding.ddp.stepping_reducer import SteppingReducer
+from dist_mars.sharding.ddp.training_state import Iteration
+
+
+class HookSharding(DdpSharding):
+    """A DdpSharding that gets its gradients from the hook. Make it and close it on every rank."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, ddp: DistributedDataParallel, options: HookOptions
+    ) -> None:
+        super().__init__(group)
+        params = ddp_compat.parameters(ddp)
+        self.options, self.hooked = options, {id(param): i for i, param in enumerate(params)}
+        self._bucket_bytes = ddp_compat.bucket_bytes(ddp)
+        stream, device = SideStream(params), params[0].device
+        self._subgroups, gather_group, relays = Subgroups(group, device), group, None
+        self.overlap: OverlappedGather | None = None
+        if options.overlap_gather:
+            gather_group = self._subgroups.get(range(group.size()), "gather")
+            self.overlap = OverlappedGather(ddp.module, group, gather_group, stream, device)
+            if not (stream or all(param.is_cpu for param in params)):
+                self.overlap.turn_off("the weights are neither all on the CPU nor all on one GPU")
+        if options.compress:
+            relays = Relays(find_nodes(group, params), group.rank())
+            warn_of_uncompressed(params)
+        self._collectives = self._factory(options, gather_group, relays)
+        grads = Grads(params, Iteration(group), options.reduce_dtype)
+        unused = ddp.find_unused_parameters or ddp.static_graph
+        self.reducer = (
+            SteppingReducer(grads, stream, options.shard_grads, unused)
+            if options.step_in_backward
+            else Reducer(grads, stream, options.shard_grads)
+        )
+
+    def close(self) -> None:
+        """Leaves plain gradients, and undoes all that the constructor did to the process."""
+        self.before_access("unregister_ddp")
+        self.reducer.close()
+        if self.overlap:
+            self.overlap.close()
+        self._subgroups.close()
+
+    def positions_to_step(self, params: Sequence[Tensor], state: State) -> list[int]:
+        return [i for i, param in enumerate(params) if id(param) in self.hooked]
+
+    def _bucket_plan(self, params: Sequence[Tensor]) -> tuple[Sequence[int], int | None]:
+        # In the model's order, since the optimizer's groups cut across the layers.
+        order = sorted(range(len(params)), key=lambda i: self.hooked[id(params[i])])
+        return order, self._bucket_bytes
+
+    def unbind(self) -> None:
+        self.wait_for_params()
+        super().unbind()
+
+    def make_step(
+        self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
+        state: State, error: str | None,
+    ) -> Step:  # fmt: skip
+        sums, applied = self.reducer.end_iteration(plan, settings, params, state, error)
+        if not applied:
+            self.copy_from_model()
+        grads = self.reducer.grad_shards() if applied else local_grads(plan)
+        return Step(plan.kernels, grads, settings, plan.comm, scaling, None, sums, applied)
+
+    def all_gather_params(self, exact: bool = False) -> None:
+        if exact or not self.overlap:
+            return super().all_gather_params(exact)
+
+        # Forward needs the weights in the opposite order to that in which backward gave gradients.
+        def last_arrival(bucket: Bucket) -> int:
+            return max(self.reducer.arrival_order.get(id(param), 0) for param in bucket.params)
+
+        with private.named_range("dist_mars.gather"):
+            self.overlap.start(sorted(self.buckets, key=last_arrival, reverse=True))
+
+    def wait_for_params(self) -> None:
+        if self.overlap:
+            self.overlap.wait()
+
+    def before_step(self, groups: list[dict[str, Any]], has_stepped: bool) -> Sharding:
+        self.wait_for_params()
+        self.reducer.abandon()
+        return self
+
+    def before_zero_grad(self) -> None:
+        self.reducer.before_zero_grad()
+
+    def before_load(self) -> None:
+        self.wait_for_params()
+        self.reducer.before_load()
+
+    def before_access(self, method: str) -> None:
+        self.wait_for_params()
+        self.reducer.before_access(method)
+
+    def summary(self, shards: Sequence[Any]) -> dict[str, str]:
+        self.wait_for_params()  # so that all of the last gather is counted
+        overlap = compression = "off"
+        if self.overlap:
+            overlap = f"off: {self.overlap.why_off}" if self.overlap.why_off else "on"
+        if relays := self._collectives.relays:
+            quantized = sum(s.param.numel() for s in shards if self._collectives.is_quantized(s))
+            share = quantized / max(1, sum(shard.param.numel() for shard in shards))
+            compression = f"on for {share:.1%} of the weights, over {relays.nodes} node(s)"
+            if not quantized:
+                compression = "off: it takes several ranks, and matrices of 32 bits or fewer"
+        return {
+            "hook": "on" + ", stepping in backward" * self.options.step_in_backward,
+            "overlap": overlap,
+            "compression": compression,
+            "sends": traffic_text(self.traffic.last),
+        }

@@ -1,0 +1,129 @@
+"""The sharding of ShardedMars. It owns the buckets, and all-gathers the parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from dist_mars.comm.communicator import Communicator
+from dist_mars.comm.layout import ShardSpec
+from dist_mars.comm.nodes import Relays
+from dist_mars.compat import private
+from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.settings import Settings
+from dist_mars.engine.step import Scaling, Step
+from dist_mars.engine.summary import traffic_text
+from dist_mars.mesh.sharding import Sharding, local_grad
+from dist_mars.sharding.ddp import checks, partition
+from dist_mars.sharding.ddp.all_gather import gather_now
+from dist_mars.sharding.ddp.bucket import Bucket
+from dist_mars.sharding.ddp.collectives import CollectiveFactory
+from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
+from dist_mars.sharding.ddp.options import HookOptions
+from dist_mars.sharding.ddp.replicas import ReplicaCheck
+from dist_mars.sharding.ddp.shard import ParamShard
+
+
+class DdpSharding(Sharding):
+    """Gives each rank of `group` a shard of every parameter to step. DDP averages the gradients."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.group, self.buckets = group, list[Bucket]()
+        self._meshes: dict[str, DeviceMesh] = {}
+        self._replica_check = ReplicaCheck()
+        self._collectives = self._factory(HookOptions(), group)
+
+    def _factory(
+        self, options: HookOptions, gather_group: dist.ProcessGroup, relays: Relays | None = None
+    ) -> CollectiveFactory:
+        for_grads = Communicator(self.group, "gradients", self.traffic)
+        for_params = Communicator(gather_group, "weights", self.traffic)
+        return CollectiveFactory(options, for_grads, for_params, relays)
+
+    def process_groups(self, params: Sequence[Tensor]) -> list[dist.ProcessGroup]:
+        return [self.group]
+
+    def check(self, params: Sequence[Tensor], differentiable: bool) -> None:
+        if any(isinstance(param, DTensor) for param in params):
+            raise ValueError("DTensor parameters are sharded already; give them to Mars")
+        if differentiable:
+            raise ValueError("differentiable=True cannot cross ranks; use Mars")
+
+    def positions_to_step(self, params: Sequence[Tensor], state: State) -> list[int]:
+        return [i for i, p in enumerate(params) if p.requires_grad or p.grad is not None]
+
+    def shard_of(self, param: Tensor, quantized: bool) -> ParamShard:
+        if (kind := param.device.type) not in self._meshes:
+            self._meshes[kind] = DeviceMesh.from_group(self.group, kind)
+        ranks, rank = self.group.size(), self.group.rank()
+        spec = ShardSpec(
+            param.detach(), partition.shard_dim(param.shape, ranks, quantized), ranks, rank
+        )
+        return ParamShard(param, self._meshes[kind], spec)
+
+    def bind(self, shards: Sequence[Any], state: State) -> Sequence[ParamShard]:
+        if not shards:
+            return shards
+        order, limit = self._bucket_plan([shard.param for shard in shards])
+        sizes = [shards[i].param.nbytes for i in order]
+        kinds = [self._collectives.kind_of(shards[i]) for i in order]
+        limit = limit or partition.bucket_bytes(
+            sum(sizes), self.group.size(), shards[0].param.is_cpu
+        )
+        self.buckets = [
+            Bucket({order[k]: shards[order[k]] for k in members}, state, self._collectives)
+            for members in partition.buckets(sizes, kinds, limit)
+        ]
+        bound = {i: shard for b in self.buckets for i, shard in zip(b.indices, b.shards)}
+        return [bound[i] for i in range(len(shards))]
+
+    def _bucket_plan(self, params: Sequence[Tensor]) -> tuple[Sequence[int], int | None]:
+        """Returns the order in which parameters fill the buckets, and any size that was chosen."""
+        return range(len(params)), None
+
+    def unbind(self) -> None:
+        self.buckets = []
+
+    def make_step(
+        self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
+        state: State, error: str | None,
+    ) -> Step:  # fmt: skip
+        checks.check_in(plan.params[0].device, self.group, error)
+        self._replica_check(plan.params, self.group)
+        self.copy_from_model()
+        return Step(plan.kernels, local_grads(plan), settings, plan.comm, scaling)
+
+    def copy_from_model(self) -> None:
+        for bucket in self.buckets:
+            bucket.copy_from_model()
+
+    def all_gather_params(self, exact: bool = False) -> None:
+        with private.named_range("dist_mars.gather"):
+            gather_now(self.buckets, exact)
+
+    def summary(self, shards: Sequence[Any]) -> dict[str, str]:
+        return {
+            "hook": "off, so DDP averages the gradients",
+            "overlap": "off",
+            "compression": "off",
+            "sends": f"{traffic_text(self.traffic.last)}; DDP's all-reduce is not counted",
+        }
+
+
+def local_grads(plan: StepPlan) -> list[Tensor | None]:
+    """Returns this rank's shard of each `.grad`, be that a MeanGrad or a full tensor."""
+    grads: list[Tensor | None] = []
+    for shard in plan.shards:
+        grad: Any = shard.param.grad
+        if type(grad) is MeanGrad:
+            theirs = grad.local.shard
+            if theirs and theirs.placements == shard.placements:  # type: ignore[attr-defined]
+                grads.append(grad.local.tensor)
+                continue
+            grad = grad.full_tensor() if theirs else grad.local.tensor  # state_dtype has changed
+        grads.append(local_grad(grad, shard))
+    return grads

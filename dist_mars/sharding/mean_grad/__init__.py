@@ -1,1 +1,0 @@
-"""What `.grad` is under the hook. Start with tensor.py."""
