@@ -1,4 +1,4 @@
-"""The table of sums, and what it decides: both clips, and skipping. Scriptable."""
+"""Computes both clips, and which tensors to skip, from the table of sums. Scriptable."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dist_mars.algorithm.rule import Rule
 
-# Columns of the fp64 table of sums, which has one row per tensor. `g` is the gradient as given.
+# Columns of the fp64 table of sums, which has an entry per tensor. `g` is the raw gradient.
 GG = 0  # g.g
 GL = 1  # g.last_grad
 LL = 2  # last_grad.last_grad
@@ -18,14 +18,14 @@ COLUMNS = 6
 
 
 def no_gradient() -> float:
-    """Fills a last_grad that is unknown. It shows in the sums exactly, however it is sharded."""
+    """Returns the filler for an unknown last_grad. Its sum of squares is exact in any sharding."""
     return 2.0**-100
 
 
 def factors(rule: Rule, sums: Tensor, t: Tensor, numel: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The factor on the gradient, the correction's k, and the clip's factor on c.
+    """Returns the factor on the gradient, the correction's k, and the clip's factor on c.
 
-    `numel` is the whole tensor's. Where last_grad is all `no_gradient()`, k is 0.
+    `numel` is the full tensor's. Where last_grad is all `no_gradient()`, k is 0.
     """
     gg, gl, ll, _, scale, _ = sums.unbind(-1)
     scale = scale * rule.sign
@@ -52,19 +52,19 @@ def apply_limits(
     loss_scale: Tensor | None,
     overflow: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The table with USED and SCALE settled, and for each row whether it is not skipped.
+    """Returns the table with its final USED and SCALE, and a mask of the tensors not skipped.
 
-    `skip_nonfinite` has a flag for each row. `loss_scale` and `overflow` are a GradScaler's.
+    `skip_nonfinite` has a flag for each tensor. `loss_scale` and `overflow` are a GradScaler's.
     """
     gg, gl, ll, used, scale, agree = sums.unbind(1)
-    sound = (gg + ll < math.inf) | (used == 0)
+    finite = (gg + ll < math.inf) | (used == 0)
     if loss_scale is not None:
         scale = scale / loss_scale
     if max_grad_norm is None:
-        kept = sound >= skip_nonfinite
+        kept = finite >= skip_nonfinite
     else:
         scale = scale * (max_grad_norm / (global_norm(sums, loss_scale) + 1e-6)).clamp(max=1.0)
-        kept = sound.all() >= skip_nonfinite.any()
+        kept = finite.all() >= skip_nonfinite.any()
     if overflow is not None:
-        kept = kept & sound.all() & (overflow <= 0)
+        kept = kept & finite.all() & (overflow <= 0)
     return torch.stack([gg, gl, ll, used * kept, scale, agree], dim=1), kept

@@ -1,4 +1,4 @@
-"""The orthogonalisation behind the matrix types. Scriptable."""
+"""Newton-Schulz orthogonalisation, which the matrix types use. Scriptable."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from dist_mars.compat.private import cpu_multiplies_bf16
 
 
 def orthogonalize(matrices: Tensor, steps: int, coefficients: tuple[float, float, float]) -> Tensor:
-    """Newton-Schulz steps in bf16 on each of a stack of matrices."""
+    """Runs Newton-Schulz steps in bf16 on a batch of matrices."""
     a, b, c = coefficients
     tall = matrices.size(1) > matrices.size(2)
     held = _type_for_products(matrices)
@@ -42,7 +42,7 @@ def _polynomial(gram: Tensor, b: float, c: float) -> Tensor:
 
 
 def _half(x: Tensor) -> int:
-    """Two of the products are symmetric, so a quarter of a large one need not be computed."""
+    """Returns where to split a symmetric product to skip a quarter of it, or 0 if it is small."""
     return x.size(1) // 128 * 64 if x.size(1) >= (512 if x.is_cpu else 2048) else 0
 
 
@@ -52,7 +52,7 @@ def _mirrored(upper: Tensor, corner: Tensor) -> Tensor:
 
 
 def _type_for_products(matrices: Tensor) -> torch.dtype:
-    """Most CPUs multiply bf16 very slowly, and on the others it pays only for large matrices."""
+    """Returns the matmul dtype. On a CPU, bf16 pays only with native support and large matrices."""
     native = not matrices.is_cpu
     if not torch.jit.is_scripting():
         native = native or (min(matrices.shape[1:]) >= 256 and cpu_multiplies_bf16())

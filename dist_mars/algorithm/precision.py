@@ -23,9 +23,9 @@ def float_of(bits: Tensor) -> Tensor:
 
 
 def master_weight(weight: Tensor, remainder: Tensor | None) -> Tensor:
-    """The fp32 value that a 16-bit weight and its remainder stand for.
+    """Returns the fp32 value that a 16-bit weight and its remainder stand for.
 
-    Unlike a master copy, a remainder stays right when the user overwrites the weights.
+    Unlike a master copy, a remainder stays valid when the user overwrites the weights.
     """
     if remainder is None:
         return weight
@@ -38,22 +38,22 @@ def master_weight(weight: Tensor, remainder: Tensor | None) -> Tensor:
 
 
 def split_weight(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The nearest weight of `dtype`, and what it leaves out."""
+    """Returns the nearest weight of `dtype`, and the remainder that it leaves out."""
     if dtype == torch.float16:
         weight = master.half()
         return weight, master - weight.float()
-    bits = bits_of(_plain_nan(master))
+    bits = bits_of(_clear_nan_payload(master))
     high = (bits + 0x8000) & -0x10000
     return float_of(high).to(dtype), (bits - high).short()
 
 
-def _plain_nan(x: Tensor) -> Tensor:
-    """CUDA's NaN has every payload bit set, so rounding would carry it into the sign."""
+def _clear_nan_payload(x: Tensor) -> Tensor:
+    """Clears NaN payloads. CUDA sets every payload bit, so rounding would carry into the sign."""
     return torch.where(x.isnan(), float("nan"), x)
 
 
 def noise_for(weight: Tensor, place: list[int], step: Tensor) -> Tensor:
-    """32 random bits an element, from the step and the element's place in the whole tensor."""
+    """Returns 32 random bits per element, hashed from the step and its index in the full tensor."""
     offset, run, gap, outer_run, outer_gap = place
     i = torch.arange(weight.numel(), device=weight.device)
     x = offset + i + torch.div(i, run, rounding_mode="floor") * gap
@@ -63,6 +63,6 @@ def noise_for(weight: Tensor, place: list[int], step: Tensor) -> Tensor:
 
 
 def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:
-    """To bf16, unbiased, by the low 16 bits of `noise`."""
-    bits = bits_of(_plain_nan(x)) + (noise & 0xFFFF).int()
+    """Rounds to bf16 without bias, using the low 16 bits of `noise`."""
+    bits = bits_of(_clear_nan_payload(x)) + (noise & 0xFFFF).int()
     return float_of(bits & -0x10000).to(torch.bfloat16)

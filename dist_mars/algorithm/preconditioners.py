@@ -1,6 +1,6 @@
-"""What turns the momentum into a direction, for each mars_type. Scriptable.
+"""Turns the momentum into an update direction, for the matrix types. Scriptable.
 
-The kernels compute the elementwise ones themselves, as update.py does. For a matrix type they
+The kernels compute an elementwise type's direction, as update.py does. For a matrix type they
 update only the momentum, which is then turned into a direction here, in place and in bf16.
 """
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dist_mars.algorithm.newton_schulz import orthogonalize
 from dist_mars.options import Options
+from dist_mars.primitives.blocks import numel
 
 
 class Preconditioner(NamedTuple):
@@ -40,7 +41,7 @@ def is_elementwise(kind: str) -> bool:
 
 
 class Part(NamedTuple):
-    """One of the pieces that each matrix of a tensor is cut into."""
+    """One of the submatrices that split_sizes cuts each matrix of a tensor into."""
 
     start: int  # along split_dim
     rows: int
@@ -50,15 +51,13 @@ class Part(NamedTuple):
 
 
 def stack_dims(p: Preconditioner, shape: list[int]) -> int:
-    """How many of a tensor's leading dimensions count matrices."""
+    """Returns how many of a tensor's leading dimensions are batch dimensions."""
     return len(shape) - 2 if p.stacked else 0
 
 
 def matrix_shape(p: Preconditioner, shape: list[int]) -> list[int]:
-    first, cols = stack_dims(p, shape), 1
-    for size in shape[first + 1 :]:
-        cols *= size
-    return [shape[first], cols]
+    first = stack_dims(p, shape)
+    return [shape[first], numel(shape[first + 1 :])]
 
 
 def parts_of(p: Preconditioner, shape: list[int]) -> list[Part]:
@@ -90,7 +89,7 @@ def _text(shape: list[int]) -> str:
 
 
 def row_sq_shape(p: Preconditioner, shape: list[int]) -> list[int]:
-    """Where the cut goes through the inputs, each part has all the neurons."""
+    """Returns the shape of NorMuon's row_sq. A split along the inputs needs a copy per part."""
     sizes, parts = shape[: stack_dims(p, shape)], len(parts_of(p, shape))
     if p.split_dim != int(p.transposed) and parts > 1:
         sizes.append(parts)
@@ -99,14 +98,14 @@ def row_sq_shape(p: Preconditioner, shape: list[int]) -> list[int]:
 
 
 def gain(p: Preconditioner, part: Part) -> float:
-    """The kernels multiply a tensor's direction by its first part's, in fp32."""
+    """Returns the factor on a part's direction. The kernels apply the first part's, in fp32."""
     if p.kind == "shampoo":
         return math.sqrt(max(1.0, part.neurons / max(part.rows + part.cols - part.neurons, 1)))
     return 0.2 * math.sqrt(max(part.rows, part.cols))
 
 
 def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None) -> None:
-    """For whole tensors of one shape, along the first dimension of contiguous stacks."""
+    """Turns a contiguous batch of full tensors' momenta into directions, in place."""
     if momenta.numel() == 0:
         return
     shape = list(momenta.shape[1:])
@@ -122,31 +121,33 @@ def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None) -> N
 
 
 def on_matrices(p: Preconditioner, matrices: Tensor, row_sq: Tensor | None, extra: float) -> None:
-    """What needs all of a matrix, and so runs on one rank. `extra` is a factor on the result."""
-    # Bounds the temporaries. A CPU gains nothing from a stack that outgrows its caches.
+    """Orthogonalises full matrices in place, and multiplies the result by `extra`."""
+    # Bounds the temporaries. A CPU gains nothing from a batch that outgrows its caches.
     limit = 1 << 21 if matrices.is_cpu else 1 << 26
-    height = max(1, limit // (matrices.size(1) * matrices.size(2)))
-    for start in range(0, len(matrices), height):
-        some = matrices[start : start + height]
-        given = some.clone() if some.requires_grad else some  # autograd needs what we overwrite
+    batch_size = max(1, limit // (matrices.size(1) * matrices.size(2)))
+    for start in range(0, len(matrices), batch_size):
+        batch = matrices[start : start + batch_size]
+        given = batch.clone() if batch.requires_grad else batch  # autograd needs what we overwrite
         u = orthogonalize(given, p.ns_steps, p.ns_coefficients)
         if row_sq is not None:
-            u = _rows_evened(p, _by_neuron(p, u).contiguous(), row_sq[start : start + height])
+            u = _normalize_rows(
+                p, _by_neuron(p, u).contiguous(), row_sq[start : start + batch_size]
+            )
             u = _by_neuron(p, u)
-        some.copy_(u if extra == 1.0 else u.float() * extra)
+        batch.copy_(u if extra == 1.0 else u.float() * extra)
 
 
 def _by_neuron(p: Preconditioner, matrices: Tensor) -> Tensor:
     return matrices.transpose(1, 2) if p.transposed else matrices
 
 
-def _rows_evened(p: Preconditioner, o: Tensor, row_sq: Tensor) -> Tensor:
-    """NorMuon: each row over its running size, and the matrix back to the norm that it had."""
+def _normalize_rows(p: Preconditioner, o: Tensor, row_sq: Tensor) -> Tensor:
+    """Divides each row by its running RMS, then restores the matrix's norm (NorMuon)."""
     norms = torch.linalg.vector_norm(o, dim=[2], dtype=row_sq.dtype)
     r = p.beta2 * row_sq.clone() + (1 - p.beta2) * norms.square() / o.size(2)
     row_sq.copy_(r)
     # The floors keep a row or a matrix of zeros at zero, also with eps=0.
-    divisor = (r.sqrt() + p.eps).clamp(min=1e-30)
+    denom = (r.sqrt() + p.eps).clamp(min=1e-30)
     before = torch.linalg.vector_norm(norms, dim=[1], keepdim=True)
-    after = torch.linalg.vector_norm(norms / divisor, dim=[1], keepdim=True).clamp(min=1e-30)
-    return o * (before / after / divisor).unsqueeze(2)
+    after = torch.linalg.vector_norm(norms / denom, dim=[1], keepdim=True).clamp(min=1e-30)
+    return o * (before / after / denom).unsqueeze(2)

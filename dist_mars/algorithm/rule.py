@@ -1,11 +1,11 @@
-"""What a group's options mean for one tensor. Scriptable."""
+"""Resolves a group's options into the constants of one tensor's update. Scriptable."""
 
 from typing import NamedTuple
 
 import torch
 
 from dist_mars.algorithm.preconditioners import is_elementwise
-from dist_mars.algorithm.quantization import divisor_floor
+from dist_mars.algorithm.quantization import second_moment_floor
 from dist_mars.options import Options
 
 
@@ -21,20 +21,20 @@ class Rule(NamedTuple):
     amsgrad: bool
     skip_nonfinite: bool
     sign: float
-    k: float
-    fold: float
+    k: float  # the corrected gradient is c = g + k * (g - last_grad)
+    fold: float  # gamma with single-buffer momentum, else 0
     clip: float  # inf for no clip
     beta1: float
     beta2: float
     eps: float
-    floor: float  # of an 8-bit divisor
+    floor: float  # of an 8-bit second moment; see second_moment_floor
     l2: float
     decay: float
     lr: float
 
 
 def rule_for(o: Options, is_matrix: bool) -> Rule:
-    """The rule for a tensor of at least two dimensions (`is_matrix`), or of fewer."""
+    """Returns the rule for a tensor. `is_matrix` means that it has at least two dimensions."""
     corrected = is_matrix or o.optimize_1d
     kind, betas, lr, decay, clip = o.mars_type, o.betas, o.lr, o.weight_decay, float("inf")
     # TorchScript narrows an Optional only once it is a local variable.
@@ -51,12 +51,12 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
         if decay_1d is not None:
             decay = decay_1d
     single_buffer = not o.keep_last_grad and kind not in ["adamw", "adamax"]
-    read = clip < float("inf") or (corrected and not single_buffer and o.gamma > 0)
-    if not o.keep_last_grad and read:  # outside TorchScript, the options' check comes first
+    needs_last_grad = clip < float("inf") or (corrected and not single_buffer and o.gamma > 0)
+    if not o.keep_last_grad and needs_last_grad:  # options.py checks this, except in TorchScript
         raise ValueError("keep_last_grad=False needs clip_threshold=None, and no corrected divisor")
     state_dtype, floor = o.state_dtype, 0.0
     if state_dtype is not None and state_dtype == torch.int8:
-        floor = divisor_floor(kind, betas[0], betas[1])
+        floor = second_moment_floor(kind, betas[0], betas[1])
     return Rule(
         kind=kind,
         corrected=corrected and o.keep_last_grad,
@@ -80,5 +80,5 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
     )
 
 
-# For code that needs a rule, but none in particular.
+# A placeholder for callers that only measure gradients or try out a kernel.
 BLANK_RULE = Rule._make(["lion", *[0] * (len(Rule._fields) - 1)])._replace(clip=1.0)

@@ -1,4 +1,4 @@
-"""The state's buffers, declared once for allocation, loading and the kernels. Scriptable."""
+"""Declares the state's buffers once, for allocation, loading and the kernels. Scriptable."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from dist_mars.primitives.blocks import is_worth_quantizing, scales_shape
 
 
 class Buffer(NamedTuple):
-    """A tensor of the state."""
+    """The description of one tensor in a parameter's state."""
 
     key: str
     dtype: torch.dtype
@@ -27,11 +27,11 @@ class Buffer(NamedTuple):
     fold: float = 0.0  # for `momentum`: the gamma with which to make it from exp_avg and last_grad
 
 
-def _declared(
+def _declare(
     weight: torch.dtype, rule: Rule, moments: torch.dtype, exact: bool, rows: tuple[list[int], int]
 ) -> list[Buffer]:
-    short = weight in [torch.bfloat16, torch.float16]
-    full = torch.float32 if short else weight
+    is_16_bit = weight in [torch.bfloat16, torch.float16]
+    full = torch.float32 if is_16_bit else weight
     remainder = torch.int16 if weight == torch.bfloat16 else torch.float32
     return [
         Buffer("exp_avg", moments, not rule.single_buffer, "m"),
@@ -41,30 +41,29 @@ def _declared(
         Buffer("max_exp_avg_sq", moments, rule.amsgrad, "max_v"),
         Buffer("last_grad", moments, rule.corrected and not exact, "last"),
         Buffer("row_sq", full, rule.kind == "normuon", "", shape=rows[0], sharded_dims=rows[1]),
-        Buffer("remainder", remainder, short, "remainder", must_be_stored=False),
+        Buffer("remainder", remainder, is_16_bit, "remainder", must_be_stored=False),
         Buffer("prev_param", weight, exact, "", starts_as_weight=True),
     ]
 
 
-def _as_held(b: Buffer, shape: list[int]) -> list[Buffer]:
-    """An 8-bit buffer is two, under new keys: DCP would cast codes to floats in silence."""
+def _as_stored(b: Buffer, shape: list[int]) -> list[Buffer]:
+    """Splits an 8-bit buffer into values and scales. New keys stop DCP from casting them."""
     if b.dtype != torch.int8:
         return [b]
     signed, blocks = b.column in ["m", "last"], scales_shape(shape)
-    codes, scales = (torch.int8, torch.float32) if signed else (torch.uint8, torch.int32)
+    values, scales = (torch.int8, torch.float32) if signed else (torch.uint8, torch.int32)
+    column = b.column + "_scales"
     return [
-        Buffer(b.key + "_codes", codes, True, b.column, False, True, shape, len(shape), b.fold),
-        Buffer(
-            b.key + "_scales", scales, True, b.column + "_scales", False, True, blocks, len(blocks)
-        ),
+        Buffer(b.key + "_codes", values, True, b.column, False, True, shape, len(shape), b.fold),
+        Buffer(b.key + "_scales", scales, True, column, False, True, blocks, len(blocks)),
     ]
 
 
 def _moments_dtype(param: Tensor, state_dtype: torch.dtype | None) -> torch.dtype:
-    narrow = param.dtype in [torch.float32, torch.bfloat16, torch.float16]
+    supported = param.dtype in [torch.float32, torch.bfloat16, torch.float16]
     if state_dtype is None:
-        return torch.float32 if narrow else param.dtype
-    if not narrow:
+        return torch.float32 if supported else param.dtype
+    if not supported:
         raise ValueError("state_dtype needs fp32, bf16 or fp16 weights")
     if state_dtype == torch.int8 and not is_worth_quantizing(list(param.shape)):
         return torch.float32
@@ -75,17 +74,17 @@ def needed_buffers(param: Tensor, rule: Rule, o: Options, exact: bool) -> list[B
     shape, p = list(param.shape), preconditioner_for(o)
     rows = (row_sq_shape(p, shape), stack_dims(p, shape)) if rule.kind == "normuon" else (shape, 0)
     needed: list[Buffer] = []
-    for buffer in _declared(param.dtype, rule, _moments_dtype(param, o.state_dtype), exact, rows):
+    for buffer in _declare(param.dtype, rule, _moments_dtype(param, o.state_dtype), exact, rows):
         if buffer.needed:
-            needed += _as_held(buffer, shape)
+            needed += _as_stored(buffer, shape)
     return needed
 
 
 _ALL = [
-    held
+    stored
     for moments in (torch.float32, torch.int8)
-    for buffer in _declared(torch.float32, BLANK_RULE, moments, False, ([], 0))
-    for held in _as_held(buffer, [1, 1])
+    for buffer in _declare(torch.float32, BLANK_RULE, moments, False, ([], 0))
+    for stored in _as_stored(buffer, [1, 1])
 ]
 COLUMN_OF = {buffer.key: buffer.column for buffer in _ALL}
 QUANTIZED_DTYPES = {b.key: b.dtype for b in _ALL if b.key.endswith(("_codes", "_scales"))}
@@ -95,20 +94,19 @@ FIRST_MOMENTS = [key for key, column in COLUMN_OF.items() if column == "m"]
 
 
 def kernel_key(key: str) -> str:
-    """The kernels and the codes treat `momentum` as they do `exp_avg`."""
+    """Returns the kernels' key for a buffer. They treat `momentum` as `exp_avg`."""
     return key.replace("momentum", "exp_avg")
 
 
 def second_moment_keys() -> list[str]:
-    """The buffers that the momentum is divided by."""
     return ["exp_avg_sq", "exp_inf"]
 
 
 def plain_key(key: str) -> str:
-    """Of the buffer that codes or scales stand for."""
+    """Returns the key that a quantized buffer has when it is not quantized."""
     return key.removesuffix("_codes").removesuffix("_scales")
 
 
 def new_step(weight: Tensor) -> Tensor:
-    """The counter lives beside the weight, so that a GPU can skip a step without the host."""
+    """Returns a step counter on the weight's device, so a GPU can skip a step without a sync."""
     return torch.zeros((), dtype=torch.float32, device=weight.device)

@@ -1,7 +1,7 @@
-"""The rule in plain torch operations, a tensor at a time.
+"""The MARS update in plain torch operations, one tensor at a time.
 
 Scriptable and differentiable, and nothing here reads a value back to the host. `sums` is one
-tensor's row of the table in clip.py; TorchScript cannot see that module's column names.
+tensor's entry in the table of clip.py; TorchScript cannot see that module's column names.
 """
 
 import torch
@@ -19,9 +19,11 @@ from dist_mars.algorithm.precision import (
 from dist_mars.algorithm.quantization import dequantize, is_quantized, quantize
 from dist_mars.algorithm.rule import Rule
 
+State = dict[str, Tensor]
+
 
 def measure(grad: Tensor, last_grad: Tensor | None) -> Tensor:
-    # fp64, because ||c|| is a difference of these sums, and fp32 squares can overflow.
+    """Returns a tensor's `sums`, in fp64: c's norm is a difference of them, and fp32 overflows."""
     g = grad.to(torch.float64, copy=True)
     zero = g.new_zeros(())
     gl, ll = zero, zero
@@ -32,9 +34,9 @@ def measure(grad: Tensor, last_grad: Tensor | None) -> Tensor:
 
 
 def momentum(
-    p: Tensor, grad: Tensor, state: dict[str, Tensor], rule: Rule, sums: Tensor, numel: int
+    p: Tensor, grad: Tensor, state: State, rule: Rule, sums: Tensor, numel: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The scaled gradient g, the corrected and clipped gradient c, and the new first moment."""
+    """Returns the scaled gradient g, the corrected and clipped gradient c, and the new momentum."""
     scale, k, clip = factors(rule, sums, state["step"] + 1, torch.full_like(sums[0], numel))
     g = _read(grad, p) * scale.to(p.dtype)
     c = g
@@ -48,8 +50,9 @@ def momentum(
 
 
 def count(
-    weight: Tensor, grad: Tensor, state: dict[str, Tensor], rule: Rule, sums: Tensor, numel: int
+    weight: Tensor, grad: Tensor, state: State, rule: Rule, sums: Tensor, numel: int
 ) -> Tensor:
+    """Counts the elements that pass caution's mask."""
     g, _, m = momentum(_master(weight, state), grad, dequantize(state), rule, sums, numel)
     return (m * g > 0).sum()
 
@@ -57,13 +60,14 @@ def count(
 def apply(
     weight: Tensor,
     grad: Tensor,
-    state: dict[str, Tensor],
+    state: State,
     rule: Rule,
     sums: Tensor,
     numel: int,
     place: list[int],
     guarded: bool,
 ) -> None:
+    """Updates the state and, for an elementwise type, the weight. See Kernel.bind for `guarded`."""
     _, _, _, used, _, agree = sums.unbind(-1)
     state = dequantize(state)
     t = state["step"].double() + 1
@@ -96,8 +100,8 @@ def apply(
     store_state(state, new, rule, place, used if guarded else None)
 
 
-def matrix_momentum(state: dict[str, Tensor], grad: Tensor, rule: Rule, sums: Tensor) -> Tensor:
-    """After `apply`, what a matrix type starts from. Its normalisation cancels caution's mean."""
+def matrix_momentum(state: State, grad: Tensor, rule: Rule, sums: Tensor) -> Tensor:
+    """Returns a matrix type's input after `apply`. Normalising it will cancel caution's mean."""
     m = dequantize(state)["exp_avg"]
     if rule.single_buffer:
         _, _, _, _, scale, _ = sums.unbind(-1)
@@ -109,21 +113,14 @@ def matrix_momentum(state: dict[str, Tensor], grad: Tensor, rule: Rule, sums: Te
 
 
 def move_along(
-    weight: Tensor,
-    state: dict[str, Tensor],
-    rule: Rule,
-    direction: Tensor,
-    gain: float,
-    sums: Tensor,
+    weight: Tensor, state: State, rule: Rule, u: Tensor, gain: float, sums: Tensor
 ) -> None:
-    """The move that `apply` left out for a matrix type."""
+    """Updates a matrix type's weight along the direction `u`, which `apply` leaves undone."""
     _, _, _, used, _, _ = sums.unbind(-1)
-    _move(weight, state, rule, direction.to(compute_dtype(weight)) * gain, used)
+    _move(weight, state, rule, u.to(compute_dtype(weight)) * gain, used)
 
 
-def _move(
-    weight: Tensor, state: dict[str, Tensor], rule: Rule, u: Tensor, used: Tensor | None
-) -> None:
+def _move(weight: Tensor, state: State, rule: Rule, u: Tensor, used: Tensor | None) -> None:
     p = _master(weight, state)
     decay = rule.decay * p
     if rule.cautious_decay:
@@ -131,7 +128,7 @@ def _move(
     store_weight(weight, state, p - rule.lr * (u + decay), used)
 
 
-def store_weight(weight: Tensor, state: dict[str, Tensor], p: Tensor, used: Tensor | None) -> None:
+def store_weight(weight: Tensor, state: State, p: Tensor, used: Tensor | None) -> None:
     if "remainder" in state:
         p, remainder = split_weight(p, weight.dtype)
         _write(state["remainder"], remainder, used)
@@ -139,11 +136,7 @@ def store_weight(weight: Tensor, state: dict[str, Tensor], p: Tensor, used: Tens
 
 
 def store_state(
-    state: dict[str, Tensor],
-    new: dict[str, Tensor],
-    rule: Rule,
-    place: list[int],
-    used: Tensor | None,
+    state: State, new: State, rule: Rule, place: list[int], used: Tensor | None
 ) -> None:
     noise: Tensor | None = None
     if is_quantized(state):
@@ -158,13 +151,13 @@ def store_state(
         _write(state[name], value, used)
 
 
-def _master(weight: Tensor, state: dict[str, Tensor]) -> Tensor:
+def _master(weight: Tensor, state: State) -> Tensor:
     p = master_weight(weight, state.get("remainder"))
     return p.to(compute_dtype(weight), copy=p.requires_grad)
 
 
 def _read(tensor: Tensor, p: Tensor) -> Tensor:
-    """Autograd must keep a copy of what is about to be overwritten."""
+    """Casts to `p`'s dtype. Copies under autograd, since the original will be overwritten."""
     return tensor.to(p.dtype, copy=p.requires_grad or tensor.requires_grad)
 
 

@@ -1,4 +1,4 @@
-"""A whole step on the reference kernel, for use inside TorchScript."""
+"""Runs a complete step with the reference update, for use inside TorchScript."""
 
 import torch
 from torch import Tensor
@@ -21,17 +21,17 @@ from dist_mars.primitives.strides import as_real
 def scripted_step(
     params: list[Tensor], grads: list[Tensor], state: dict[Tensor, dict[str, Tensor]], o: Options
 ) -> tuple[Tensor, Tensor]:
-    """Returns the global norm, and whether anything was skipped."""
+    """Steps `params`. Returns the global gradient norm, and whether any tensor was skipped."""
     rules = [rule_for(o, param.dim() >= 2) for param in params]
     entries: list[dict[str, Tensor]] = []
-    rows: list[Tensor] = []
+    measured: list[Tensor] = []
     for i, param in enumerate(params):
         if grads[i].layout != torch.strided:
             raise RuntimeError("MARS does not support sparse gradients")
         if grads[i].shape != param.shape:
             raise ValueError("got a gradient whose shape is not its parameter's")
         buffers = needed_buffers(param, rules[i], o, False)
-        if param not in state or _lacks_divisor(state[param], buffers):
+        if param not in state or _lacks_second_moment(state[param], buffers):
             state[param] = {"step": new_step(param)}
         entry = {"step": state[param]["step"]}
         for buffer in buffers:
@@ -41,18 +41,18 @@ def scripted_step(
                 state[param][buffer.key] = torch.zeros_like(like, dtype=buffer.dtype)
             entry[kernel_key(buffer.key)] = as_real(state[param][buffer.key])
         entries.append(entry)
-        row = update.measure(as_real(grads[i]), dequantize(entry).get("last_grad"))
-        rows.append(row.to(params[0].device))
+        own_sums = update.measure(as_real(grads[i]), dequantize(entry).get("last_grad"))
+        measured.append(own_sums.to(params[0].device))
 
-    skip = torch.full([len(rows)], o.skip_nonfinite, dtype=torch.bool, device=params[0].device)
-    sums, kept = apply_limits(torch.stack(rows), skip, o.max_grad_norm, None, None)
+    skip = torch.full([len(measured)], o.skip_nonfinite, dtype=torch.bool, device=params[0].device)
+    sums, kept = apply_limits(torch.stack(measured), skip, o.max_grad_norm, None, None)
     for i, param in enumerate(params):
         _apply(as_real(param.detach()), as_real(grads[i]), entries[i], rules[i], sums[i], o)
     return global_norm(sums, None), ~kept.all()
 
 
-def _lacks_divisor(entry: dict[str, Tensor], buffers: list[Buffer]) -> bool:
-    """Such a tensor starts afresh, as in state_dict/convert.py."""
+def _lacks_second_moment(entry: dict[str, Tensor], buffers: list[Buffer]) -> bool:
+    """Returns whether a second moment is missing. If so the state restarts, as on loading."""
     for buffer in buffers:
         if buffer.key.replace("_codes", "") in second_moment_keys() and buffer.key not in entry:
             return True
@@ -68,9 +68,8 @@ def _apply(
     update.apply(weight, grad, state, rule, sums, size, [0, size, 0, size, 0], rule.skip_nonfinite)
     if not preconditioners.is_elementwise(rule.kind) and weight.numel() > 0:
         p, row_sq = preconditioners.preconditioner_for(o), state.get("row_sq")
-        u = update.matrix_momentum(state, grad, rule, sums).clone(
-            memory_format=torch.contiguous_format
-        )
+        m = update.matrix_momentum(state, grad, rule, sums)
+        u = m.clone(memory_format=torch.contiguous_format)
         new_row_sq = None if row_sq is None else row_sq.clone()
         preconditioners.precondition(p, u.unsqueeze(0), new_row_sq)
         gain = preconditioners.gain(p, preconditioners.parts_of(p, list(weight.shape))[0])

@@ -1,4 +1,4 @@
-"""How a tensor is divided into the blocks that share a scale when it is quantized. Scriptable."""
+"""Divides a tensor into the blocks that share a scale when it is quantized. Scriptable."""
 
 
 def block_size() -> int:
@@ -6,7 +6,7 @@ def block_size() -> int:
 
 
 def row_dim(shape: list[int]) -> int:
-    """A row is the dimensions from this one on: the last, and more while it is short."""
+    """Returns the dimension where a row starts: the last, or an earlier one if rows are short."""
     dim, length = len(shape) - 1, shape[-1]
     while dim > 1 and length < block_size() // 2:
         dim -= 1
@@ -33,7 +33,7 @@ def scales_shape(shape: list[int]) -> list[int]:
 
 
 def cuts_a_block(shape: list[int], dim: int, pieces: int) -> bool:
-    """Whether that many shards along `dim` would."""
+    """Returns whether `pieces` shards along `dim` would split a block between two ranks."""
     if pieces == 1 or dim < row_dim(shape):
         return False
     even = dim == row_dim(shape) and shape[dim] % pieces == 0

@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def hashed(x: Tensor) -> Tensor:
-    """32 random bits from the low 32 of each int64."""
+    """Hashes the low 32 bits of each int64 into 32 random bits."""
     x = x & 0xFFFFFFFF
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
     x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF

@@ -1,8 +1,7 @@
-"""A CUDA stream beside the model's, for packing, stepping and unpacking. On a CPU, nothing.
+"""A second CUDA stream for packing, stepping and unpacking. On a CPU it does nothing.
 
-Every stretch of work on it begins by waiting for the model's stream, and the model's stream waits
-for it before it touches, or frees, anything that it used. So memory can pass between the two
-without record_stream.
+Work on it always begins by waiting for the model's stream, and the model's stream waits for it
+before using or freeing what it touched. So the two can share memory without record_stream.
 """
 
 import contextlib
@@ -32,7 +31,7 @@ class SideStream:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
     def marker(self, model_stream: torch.cuda.Stream) -> Callable[[], None]:
-        """The result makes its caller's stream, and the model's, wait for the work so far."""
+        """Returns a function that makes the current and model streams wait for the work so far."""
         assert self._stream is not None
         event = self._stream.record_event()
 

@@ -1,4 +1,4 @@
-"""How a tensor lies in memory."""
+"""Inspects how tensors are laid out in memory."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,20 @@ from torch import Tensor
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in any order of the dimensions."""
+    """Returns whether the elements fill memory without gaps, in any order of the dimensions."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
-    """For tensors of one shape. The stride of a dimension of size 1 means nothing."""
+    """Returns whether tensors of one shape have equal strides, ignoring dimensions of size 1."""
     return a.numel() == 0 or all(
         n == 1 or x == y for n, x, y in zip(a.shape, a.stride(), b.stride())
     )
 
 
 def merged_dims(tensor: Tensor) -> list[tuple[int, int]]:
-    """The size and stride of each dimension, with neighbours joined where memory allows it."""
+    """Returns each dimension's size and stride, merging neighbours where the strides allow."""
     dims: list[tuple[int, int]] = []
     for size, stride in zip(tensor.shape, tensor.stride()):
         if dims and dims[-1][1] == size * stride:
@@ -32,7 +32,7 @@ def merged_dims(tensor: Tensor) -> list[tuple[int, int]]:
 
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
-    """Whether any byte belongs to two of them. None may be empty."""
+    """Returns whether any two of the tensors share a byte. None of them may be empty."""
     runs: list[list[Tensor]] = []  # of tensors that each start before an earlier one has ended
     end = (-1, 0)
     for tensor in sorted(tensors, key=lambda t: (t.get_device(), t.data_ptr())):
@@ -49,7 +49,7 @@ def _end(tensor: Tensor) -> int:
 
 
 def _collide(run: Sequence[Tensor]) -> bool:
-    """They may only interleave, as blocks of a matrix's columns do. So each marks what it takes."""
+    """Checks byte by byte for overlap, since ranges may interleave, as column slices do."""
     base = run[0].data_ptr()
     unit = math.gcd(*(n for t in run for n in (t.element_size(), t.data_ptr() - base)))
     taken = torch.zeros((max(map(_end, run)) - base) // unit, dtype=torch.bool, device="cpu")

@@ -1,11 +1,11 @@
-"""Small tables from Python to a device, without making the host wait."""
+"""Copies small tables from Python to a device, without making the host wait."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-# Each replay copies these again, so their memory must never be reused. A few kB for each capture.
+# Pinned tensors that a CUDA graph reads at each replay, and so are never freed. A few kB a graph.
 _READ_BY_GRAPHS: list[Tensor] = []
 
 
@@ -29,7 +29,7 @@ def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) ->
 
 
 class Table:
-    """Uploads only when the values have changed. What it returns must not be written to."""
+    """A cached upload, repeated only when the values change. Do not write to the result."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
