@@ -1,1 +1,1 @@
-"""Four implementations of measure and apply. `reference` is the rule itself; the rest are fast."""
+"""Four implementations of the step. `reference` defines it, and the others are faster."""

@@ -1,4 +1,4 @@
-"""What every kernel is given and what it must do."""
+"""The interface that every kernel implements, and its operands."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -14,16 +14,16 @@ from dist_mars.algorithm.rule import Rule
 
 @dataclass(eq=False)
 class Operands:
-    """What a kernel reads and writes of one shard: real tensors with the weight's strides.
+    """The tensors that a kernel reads and writes for one local shard.
 
-    Only codes and scales are contiguous whatever the weight is.
+    They are real, and have the weight's strides, except that quantized state is always contiguous.
     """
 
     weight: Tensor
     state: dict[str, Tensor]
     rule: int  # an index into the rules of a step
-    shape: tuple[int, ...]  # of the whole tensor
-    # The state's element i is, of the whole tensor's, element
+    shape: tuple[int, ...]  # of the full tensor
+    # Seeds the rounding noise. Element i of the state has this index in the full tensor:
     # offset + i + i // run * gap + i // outer_run * outer_gap.
     place: list[int]
     foreach: bool | None = None
@@ -32,7 +32,7 @@ class Operands:
 
     @property
     def moments_dtype(self) -> torch.dtype:
-        """8-bit state counts as the fp32 that it is decoded to, and shares a kernel with that."""
+        """Returns the moments' dtype. 8-bit state counts as fp32, and shares a kernel with it."""
         return torch.float32 if is_quantized(self.state) else self.state["exp_avg"].dtype
 
 
@@ -53,7 +53,7 @@ class Kernel(ABC):
         self.guarded = False
 
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
-        """`guarded` says that USED may be 0 for a tensor that has a gradient."""
+        """Starts a step. `guarded` says that USED may be 0 for a tensor that has a gradient."""
         self.grads, self.rules, self.guarded = grads, rules, guarded
 
     def release(self) -> None:
@@ -62,11 +62,11 @@ class Kernel(ABC):
 
     @abstractmethod
     def measure(self) -> Tensor:
-        """A new table, with SCALE at 1."""
+        """Returns a new table of sums (see algorithm/clip.py), with SCALE at 1."""
 
     @abstractmethod
     def count(self, sums: Tensor) -> None:
-        """Fills AGREE."""
+        """Fills the AGREE column with the number of elements that pass caution's mask."""
 
     @abstractmethod
     def apply(self, sums: Tensor) -> None:
@@ -74,14 +74,14 @@ class Kernel(ABC):
 
     @abstractmethod
     def write_momenta(self, targets: Sequence[Tensor | None], sums: Tensor) -> None:
-        """After `apply`, fills bf16 tensors that are laid out like the weights."""
+        """Writes the momenta into bf16 tensors laid out like the weights. Follows `apply`."""
 
     @abstractmethod
     def move(self, directions: Sequence[Tensor | None], gains: list[float], sums: Tensor) -> None:
-        """Moves the weights of the matrix types along such tensors, times their gains."""
+        """Updates the weights of the matrix types along `directions`, times their gains."""
 
     def measure_and_apply(self) -> Tensor:
-        """A whole step, where no tensor depends on another and none is cautious."""
+        """Runs a complete step. Valid only without caution, and if no tensor depends on another."""
         sums = self.measure()
         self.apply(sums)
         return sums

@@ -13,14 +13,14 @@ namespace {
 enum Kind { ADAMW, LION, ADAMAX, MOMENTUM_ONLY };
 enum Phase { MEASURE, COUNT, APPLY, MEASURE_AND_APPLY, WRITE_MOMENTA, MOVE };
 
-// The rows of tables.py and clip.py. A test compares the names and their order.
+// The table entries of tables.py and clip.py. A test compares the names and their order.
 struct Operands {
     void *weight, *remainder, *m, *v, *max_v, *last;
     float *step, *m_scales;
     uint32_t *v_scales, *max_v_scales;
     float* last_scales;
     int64_t row, size1, size2, stride0, stride1, stride2;
-    int64_t size, span, whole_size, offset, run, gap, outer_run, outer_gap, rule, first_chunk;
+    int64_t size, span, full_size, offset, run, gap, outer_run, outer_gap, rule, first_chunk;
 };
 struct Rule {
     double kind, corrected, single_buffer, correct_first_step, caution, cautious_decay, amsgrad, skip_nonfinite;
@@ -56,7 +56,7 @@ struct Job {
     }
 };
 
-// What is the same for all the elements of a tensor in this step.
+// The scalars that all of a tensor's elements share in this step.
 template <class T>
 struct Factors {
     int kind;
@@ -70,14 +70,14 @@ struct Factors {
           scale(sums.scale * r.sign), fold(r.fold), clip(1), l2(r.l2), beta1(r.beta1), rest1(1 - r.beta1),
           beta2(r.beta2), rest2(1 - r.beta2), eps(r.eps), decay(r.decay), lr(r.lr) {
         double t = double(*tensor.step) + 1;
-        bool known = sums.ll != tensor.whole_size * 0x1p-200;  // see no_gradient in clip.py
+        bool known = sums.ll != tensor.full_size * 0x1p-200;  // see no_gradient in clip.py
         double b = known && (t > 1 || r.correct_first_step) ? r.k : 0;
         if (!std::isinf(r.clip)) {
             double a = sums.scale * r.sign * (1 + b);
             double excess = (a * a * sums.gg - 2 * a * b * sums.gl + b * b * sums.ll) / (r.clip * r.clip);
             clip = excess < 1 ? 1 : 1 / std::sqrt(excess);
         }
-        double mean = caution ? std::max(sums.agree / tensor.whole_size, 1e-3) : 1;
+        double mean = caution ? std::max(sums.agree / tensor.full_size, 1e-3) : 1;
         k = b;
         gain = 1 / (1 - std::pow(r.beta1, t)) / mean;
         unbias2 = 1 / (1 - std::pow(r.beta2, t));
@@ -88,7 +88,7 @@ struct Factors {
 template <Dtype D>
 using Element = std::conditional_t<D == F32, float, uint16_t>;
 
-// Some elements of a tensor that is laid out like the weight, in the order of its 8-bit state.
+// Presents a few blocks of a tensor with the weight's strides in the order of the 8-bit state.
 template <class E>
 class Window {
     const Operands& s;
@@ -156,7 +156,7 @@ struct Kernel {
         return p - f.lr * (u + decay);
     }
 
-    // `key` plus an element's index is its place in the whole tensor plus the step's seed.
+    // Updates elements begin to end. `key` + i is element i's index in the full tensor plus the step's seed.
     static void apply(const Operands& s, const Factors<T>& f, const void* grad, int64_t begin, int64_t end, uint32_t key) {
         // Only a gradient, or a weight through l2, can bring a NaN that rounding would lose.
         bool usual = f.finite && f.kind == ADAMW && f.corrected && !f.caution && !f.cautious_decay && !f.amsgrad && f.l2 == 0;
@@ -167,7 +167,7 @@ struct Kernel {
     static void apply_as(const Operands& operands, const Factors<T>& factors, const void* grad, int64_t begin, int64_t end, uint32_t key) {
         const Operands s = operands;  // copies, which no store in the loop can change
         Factors<T> f = factors;
-        // Known to the compiler, these free the loop of its branches and of their registers.
+        // As compile-time constants, these remove the loop's branches and free their registers.
         if (USUAL) f.kind = ADAMW, f.corrected = true, f.caution = f.cautious_decay = f.amsgrad = false, f.l2 = f.fold = 0;
         Words keys = lane_numbers() + uint32_t(key + begin);
         each_register<V>(begin, end, [&](int64_t i, int n) ALWAYS {
@@ -176,7 +176,7 @@ struct Kernel {
             V p = load_master<V, W>(s.weight, s.remainder, i, n);
             V c, g = load<V, G>(grad, i, n) * f.scale;
             V m = momentum(s, f, p, g, c, i, n);
-            // Before any store: the buffers often start at one place in a page, which stalls a later load.
+            // Load before any store: buffers often share a page offset, and that aliasing stalls a later load.
             V v = f.kind == ADAMW || f.kind == ADAMAX ? f.beta2 * load<V, S>(s.v, i, n) : V{};
             store<S, USUAL>(s.m, i, n, f.fold != 0 ? m - f.fold * g : m, noise & 0xFFFF);
             if (f.corrected) store_nearest<S, USUAL>(s.last, i, n, g);
@@ -220,8 +220,8 @@ struct Kernel {
         });
     }
 
-    // A chunk of 8-bit state: a few blocks at a time are decoded, and stepped as fp32 state is.
-    static void run_coded(const Job& job, Phase phase, int64_t i, int64_t chunk) {
+    // Runs a phase on a chunk of 8-bit state, dequantizing a few blocks at a time to fp32.
+    static void run_quantized(const Job& job, Phase phase, int64_t i, int64_t chunk) {
         const Operands& s = job.tensors[i];
         const Rule& rule = job.rules[s.rule];
         const Factors<T> f(s, rule, job.sums[i]);
@@ -229,7 +229,7 @@ struct Kernel {
         Staged<float> m, v, max_v, last;
         Operands t = s;
         t.m = m.at, t.v = s.v ? v.at : nullptr, t.max_v = max_v.at, t.last = s.last ? last.at : nullptr;
-        const float* divisor = static_cast<float*>(t.v);
+        const float* second_moment = static_cast<float*>(t.v);
         Partial& sum = job.partials[chunk];
         for (int64_t first = begin / BLOCK; first < end / BLOCK; first += Blocks::MOST) {
             Blocks blocks(s.row, first, end / BLOCK);
@@ -244,7 +244,7 @@ struct Kernel {
             if (s.v) from_log(blocks, s.v, s.v_scales, v.at);
             if (s.max_v) from_log(blocks, s.max_v, s.max_v_scales, max_v.at);
             from_linear(blocks, s.m, s.m_scales, m.at);
-            from_stored_moment(n, m.at, divisor, f.kind == ADAMW);
+            from_stored_moment(n, m.at, second_moment, f.kind == ADAMW);
             if (phase == WRITE_MOMENTA) {
                 Window<uint16_t> out(s, blocks, job.direction(i));
                 write_momenta(t, rule, f, grad.data(), out.data(), 0, n);
@@ -265,10 +265,10 @@ struct Kernel {
                 if (s.run < s.size) at += at / s.run * s.gap + at / s.outer_run * s.outer_gap;
                 blocks.seeds[b] = hashed(f.seed + uint32_t(s.offset + at));
             }
-            if (s.v) raise_divisor(n, v.at, m.at, rule.floor, f.kind == ADAMW);
+            if (s.v) apply_floor(n, v.at, m.at, rule.floor, f.kind == ADAMW);
             if (s.v) to_log(blocks, s.v, s.v_scales, v.at);
             if (s.max_v) to_log(blocks, s.max_v, s.max_v_scales, max_v.at);
-            to_stored_moment(n, m.at, divisor, f.kind == ADAMW);
+            to_stored_moment(n, m.at, second_moment, f.kind == ADAMW);
             to_linear<true>(blocks, s.m, s.m_scales, m.at);
             if (s.last) to_linear<false>(blocks, s.last, s.last_scales, last.at);
         }
@@ -280,7 +280,7 @@ struct Kernel {
         if (phase == MEASURE || phase == COUNT) job.partials[chunk] = {};
         if (!job.takes_part(phase, i)) return;
         if constexpr (S == F32)
-            if (s.row && phase != MOVE) return run_coded(job, phase, i, chunk);
+            if (s.row && phase != MOVE) return run_quantized(job, phase, i, chunk);
         int64_t begin = (chunk - s.first_chunk) * job.chunk, end = std::min(begin + job.chunk, s.size);
         if (phase == MEASURE) {
             job.partials[chunk] = measure(s, job.grad(i), begin, end);
@@ -294,8 +294,8 @@ struct Kernel {
             Factors<T> f(s, rule, job.sums[i]);
             // Only the noise of bf16 state cares where a run of the shard ends.
             for (int64_t stop; begin < end; begin = stop) {
-                int64_t row = begin / s.run, gaps = row * s.gap + begin / s.outer_run * s.outer_gap;
-                stop = S == BF16 ? std::min(end, (row + 1) * s.run) : end;
+                int64_t runs = begin / s.run, gaps = runs * s.gap + begin / s.outer_run * s.outer_gap;
+                stop = S == BF16 ? std::min(end, (runs + 1) * s.run) : end;
                 apply(s, f, job.grad(i), begin, stop, f.seed + uint32_t(s.offset + gaps));
             }
         }
@@ -314,7 +314,7 @@ struct Kernel {
         else sums = {all.gg, all.gl, all.ll, double(job.present(i)), 1, 0};
     }
 
-    // One phase for the tensors above `size`, their chunks shared among the threads of the team.
+    // Runs a phase on the tensors larger than `size`, sharing their chunks among the threads.
     static void run_together(const Job& job, Phase phase, int64_t size) {
         auto starts_after = [](int64_t chunk, const Operands& s) { return chunk < s.first_chunk; };
 #pragma omp for schedule(dynamic, 8)
@@ -335,7 +335,7 @@ struct Kernel {
 
     static void run(const Job& job, Phase phase, int threads) {
         // A thread that measures a tensor and applies it at once reads it again from its own
-        // cache, and waits for nobody. Only tensors that would unbalance the team are shared.
+        // cache, and waits for nobody. Only tensors that would unbalance the threads are shared.
         int64_t small = 0;
         for (int64_t i = 0; i < job.size; i++) small += job.tensors[i].size;
         small /= 16 * threads;

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -22,19 +21,19 @@ class CpuKernel(Kernel):
 
     def __init__(self, tensors: Sequence[Operands]) -> None:
         super().__init__(tensors)
-        self._weights_code, self._moments_code = tables.dtype_codes(tensors)
-        rows, self._chunks = tables.tensor_rows(tensors, CHUNK)
-        self._tensors = array("q", chain.from_iterable(rows))
+        self._weights_dtype, self._moments_dtype = tables.dtype_ids(tensors)
+        table, self._chunks = tables.tensor_table(tensors, CHUNK)
+        self._tensors = array("q", table)
         self._partials = array("d", [0.0]) * (3 * self._chunks)
         self._directions, self._gains = array("q"), array("d")
         self._library = library.load()
 
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
-        grads, addresses, dtype = tables.readable(grads, self.tensors[0].weight)
+        grads, addresses, dtype = tables.prepare_grads(grads, self.tensors[0].weight)
         super().bind(grads, rules, guarded)
-        self._dtypes = self._weights_code, library.DTYPE_CODES[dtype], self._moments_code
+        self._dtypes = self._weights_dtype, library.DTYPE_CODES[dtype], self._moments_dtype
         self._grads = array("q", addresses)
-        self._rules = array("d", map(float, chain.from_iterable(map(tables.rule_row, rules))))
+        self._rules = array("d", tables.rule_table(rules))
 
     def measure(self) -> Tensor:
         return self._run(MEASURE, self.new_sums())
@@ -58,16 +57,9 @@ class CpuKernel(Kernel):
         self._run(MOVE, sums)
 
     def _run(self, phase: int, sums: Tensor) -> Tensor:
-        arrays = (
-            self._tensors,
-            self._grads,
-            self._rules,
-            self._directions,
-            self._gains,
-            self._partials,
-        )
+        inputs = self._tensors, self._grads, self._rules, self._directions, self._gains
         self._library.mars_run(
-            *(values.buffer_info()[0] for values in arrays),
+            *(values.buffer_info()[0] for values in (*inputs, self._partials)),
             sums.data_ptr(),
             len(self.tensors),
             self._chunks,

@@ -1,7 +1,6 @@
 """Launches the Triton programs: four launches a step, three more with caution, two for matrices."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from dist_mars.algorithm.rule import Rule
 from dist_mars.kernels import tables
 from dist_mars.kernels import triton_programs as programs
 from dist_mars.kernels.base import Kernel, Operands
-from dist_mars.kernels.triton_tiles import CHUNK, CODED_REGISTERS
+from dist_mars.kernels.triton_tiles import CHUNK, INT8_REGISTERS
 from dist_mars.primitives.library import DTYPE_CODES
 from dist_mars.primitives.triton_memory import INT8, WARPS, on_device
 from dist_mars.primitives.upload import Table, upload
@@ -22,9 +21,9 @@ class TritonKernel(Kernel):
 
     def __init__(self, tensors: Sequence[Operands]) -> None:
         super().__init__(tensors)
-        self._weights_code, self._moments_code = tables.dtype_codes(tensors)
-        rows, self._chunks = tables.tensor_rows(tensors, CHUNK.value)
-        self._tensors = upload(list(chain.from_iterable(rows)), torch.int64, self.device)
+        self._weights_dtype, self._moments_dtype = tables.dtype_ids(tensors)
+        table, self._chunks = tables.tensor_table(tensors, CHUNK.value)
+        self._tensors = upload(table, torch.int64, self.device)
         first_chunks = self._tensors.view(len(tensors), -1)[:, -1].contiguous()
         chunks = torch.arange(self._chunks, device=self.device)
         self._owners = torch.searchsorted(first_chunks, chunks, right=True, out_int32=True) - 1
@@ -34,23 +33,22 @@ class TritonKernel(Kernel):
         self._rule_table = Table(torch.float64, self.device)
         self._direction_table = Table(torch.int64, self.device)
         self._gain_table = Table(torch.float64, self.device)
-        coded = self._moments_code == INT8.value
+        quantized = self._moments_dtype == INT8.value
         self._compiler_options = {
             "enable_fp_fusion": True,  # the default, until Triton 3.10
-            "maxnreg": CODED_REGISTERS if coded else None,
+            "maxnreg": INT8_REGISTERS if quantized else None,
         }
         self._launchers: dict[tuple, Any] = {}
 
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
-        grads, addresses, dtype = tables.readable(grads, self.tensors[0].weight)
+        grads, addresses, dtype = tables.prepare_grads(grads, self.tensors[0].weight)
         super().bind(grads, rules, guarded)
-        self._dtypes = self._weights_code, DTYPE_CODES[dtype], self._moments_code
+        self._dtypes = self._weights_dtype, DTYPE_CODES[dtype], self._moments_dtype
         self._grads = self._grad_table.of(addresses)
-        # A rate on the GPU is copied there, so a captured graph follows it.
+        # A learning rate on the GPU is copied on the device, so a CUDA graph sees it change.
         on_device = {i: r.lr for i, r in enumerate(rules) if not getattr(r.lr, "is_cpu", True)}
-        rows = [r._replace(lr=0.0) if i in on_device else r for i, r in enumerate(rules)]
-        values = map(float, chain.from_iterable(map(tables.rule_row, rows)))
-        self._rules = self._rule_table.of(list(values))
+        on_host = [r._replace(lr=0.0) if i in on_device else r for i, r in enumerate(rules)]
+        self._rules = self._rule_table.of(tables.rule_table(on_host))
         if on_device:
             self._rules = self._rules.view(len(rules), -1).clone()
         for i, lr in on_device.items():
@@ -95,6 +93,6 @@ class TritonKernel(Kernel):
             if key in self._launchers:
                 self._launchers[key](*args)
             elif compiled := program[(size,)](*args, num_warps=warps, **self._compiler_options):
-                # Looking a program up takes longer than launching it. Our tensors are whole
-                # allocations, so nothing that it was specialised on can change.
+                # Looking a program up takes longer than launching it. Caching is safe: each
+                # argument starts an allocation, so the alignment compiled for cannot change.
                 self._launchers[key] = compiled[(size, 1, 1)]

@@ -1,4 +1,4 @@
-"""Any mix of tensors, handed to the kernels that suit them and seen as one table."""
+"""Hands each tensor to the kernel that suits it, and joins the kernels' tables of sums."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -18,7 +18,7 @@ SPARSE = "MARS does not support sparse gradients; use nn.Embedding(sparse=False)
 
 
 class Dispatch:
-    """Has the methods of a Kernel. The table's rows are in the order of `tensors` on every rank."""
+    """A Kernel-like front for any mix of tensors. The table follows the order of `tensors`."""
 
     def __init__(self, tensors: Sequence[Operands]) -> None:
         self.tensors = tensors
@@ -27,7 +27,7 @@ class Dispatch:
         self.grads: Sequence[Tensor | None] = ()
         self._weights = [tensor.weight for tensor in tensors]
         self._forms = [_form(weight.detach()) for weight in self._weights]
-        self._as_before: Callable[..., bool] = lambda *grads: False
+        self._forms_unchanged: Callable[..., bool] = lambda *grads: False
         self._skip_flags = Table(torch.bool, self.device)
         alike: dict[tuple, list[int]] = {}
         for i, tensor in enumerate(tensors):
@@ -36,25 +36,25 @@ class Dispatch:
             )
             key = kernel, tensor.weight.device, tensor.weight.dtype, tensor.moments_dtype
             alike.setdefault(key, []).append(i)
-        self._kernels = [key[0]([tensors[i] for i in rows]) for key, rows in alike.items()]
+        self._kernels = [key[0]([tensors[i] for i in group]) for key, group in alike.items()]
         self._members = list(alike.values())
-        self._rows = [upload(rows, torch.int64, self.device) for rows in self._members]
+        self._indices = [upload(group, torch.int64, self.device) for group in self._members]
 
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
         # The kernels trust addresses, so every gradient is checked at every step.
         self.grads = grads
-        if not self._as_before(*grads):
+        if not self._forms_unchanged(*grads):
             self.grads = [
-                grad if grad is None or _form(grad) == form else _like(grad, weight)
+                grad if grad is None or _form(grad) == form else _match_layout(grad, weight)
                 for grad, form, weight in zip(grads, self._forms, self._weights)
             ]
-            self._as_before = private.form_check(self.grads)
+            self._forms_unchanged = private.form_check(self.grads)
         for kernel, members in zip(self._kernels, self._members):
-            whole = len(members) == len(grads)
-            kernel.bind(self.grads if whole else [self.grads[i] for i in members], rules, guarded)
+            own = self.grads if len(members) == len(grads) else [self.grads[i] for i in members]
+            kernel.bind(own, rules, guarded)
 
     def skip_flags(self, rules: Sequence[Rule]) -> Tensor:
-        """Each row's skip_nonfinite."""
+        """Returns each tensor's skip_nonfinite."""
         return self._skip_flags.of([rules[tensor.rule].skip_nonfinite for tensor in self.tensors])
 
     def release(self) -> None:
@@ -68,39 +68,40 @@ class Dispatch:
             kernel.release()
 
     def measure(self) -> Tensor:
-        return self._joined([kernel.measure() for kernel in self._kernels])
+        return self._join([kernel.measure() for kernel in self._kernels])
 
     def count(self, sums: Tensor) -> None:
-        for kernel, rows in zip(self._kernels, self._rows):
-            part = sums.detach()[rows].to(kernel.device)
+        for kernel, indices in zip(self._kernels, self._indices):
+            part = sums.detach()[indices].to(kernel.device)
             kernel.count(part)
-            sums[:, AGREE].index_copy_(0, rows, part[:, AGREE].to(self.device))
+            sums[:, AGREE].index_copy_(0, indices, part[:, AGREE].to(self.device))
 
     def apply(self, sums: Tensor) -> None:
-        for kernel, _, part in self._parts(sums):
+        for kernel, _, part in self._split(sums):
             kernel.apply(part)
 
     def write_momenta(self, targets: Sequence[Tensor | None], sums: Tensor) -> None:
-        for kernel, members, part in self._parts(sums):
+        for kernel, members, part in self._split(sums):
             kernel.write_momenta([targets[i] for i in members], part)
 
     def move(self, directions: Sequence[Tensor | None], gains: list[float], sums: Tensor) -> None:
-        for kernel, members, part in self._parts(sums):
+        for kernel, members, part in self._split(sums):
             kernel.move([directions[i] for i in members], [gains[i] for i in members], part)
 
-    def _parts(self, sums: Tensor) -> Iterator[tuple[Kernel, list[int], Tensor]]:
-        """Each kernel, with the numbers of its rows and those rows of the table."""
-        for kernel, members, rows in zip(self._kernels, self._members, self._rows):
-            yield kernel, members, sums if len(self._kernels) == 1 else sums[rows].to(kernel.device)
+    def _split(self, sums: Tensor) -> Iterator[tuple[Kernel, list[int], Tensor]]:
+        """Yields each kernel, the indices of its tensors, and their entries of the table."""
+        for kernel, members, index in zip(self._kernels, self._members, self._indices):
+            part = sums if len(self._kernels) == 1 else sums[index].to(kernel.device)
+            yield kernel, members, part
 
     def measure_and_apply(self) -> Tensor:
-        return self._joined([kernel.measure_and_apply() for kernel in self._kernels])
+        return self._join([kernel.measure_and_apply() for kernel in self._kernels])
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
+    def _join(self, parts: list[Tensor]) -> Tensor:
         if len(parts) == 1:
             return parts[0]
         table = torch.cat([part.to(self.device) for part in parts])
-        return table.index_copy(0, torch.cat(self._rows), table)
+        return table.index_copy(0, torch.cat(self._indices), table)
 
 
 def _form(tensor: Tensor) -> tuple | None:
@@ -109,8 +110,8 @@ def _form(tensor: Tensor) -> tuple | None:
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _like(grad: Tensor, weight: Tensor) -> Tensor:
-    """`grad` with its elements in the order of `weight`'s, copied if need be."""
+def _match_layout(grad: Tensor, weight: Tensor) -> Tensor:
+    """Returns `grad` in the memory layout of `weight`, copying only if it must."""
     if grad.layout is not torch.strided:
         raise RuntimeError(SPARSE)
     grad = as_real(grad.resolve_conj()).resolve_neg()

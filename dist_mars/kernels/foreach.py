@@ -1,4 +1,4 @@
-"""The rule in torch's multi-tensor operations: the fallback where no fused kernel applies."""
+"""The update in torch's multi-tensor operations: the fallback where no fused kernel applies."""
 
 import math
 from collections.abc import Iterator
@@ -24,13 +24,13 @@ Tensors = list[Tensor] | tuple[Tensor, ...]
 
 
 class Run(NamedTuple):
-    """Tensors that share a rule, and their rows of the table."""
+    """A batch of tensors that share a rule, and their entries of the table of sums."""
 
     rule: Rule
     tensors: list[Operands]
     grads: list[Tensor]
     sums: Tensor
-    sizes: Tensor  # of the whole tensors
+    sizes: Tensor  # of the full tensors
     # On a GPU, asking which tensors to skip would sync. So all are stepped, in copies.
     guarded: bool
 
@@ -39,7 +39,7 @@ class Run(NamedTuple):
         return compute_dtype(self.tensors[0].weight)
 
     def state(self, name: str) -> list[Tensor]:
-        """The buffers themselves where they can be updated in place, else copies."""
+        """Returns the buffers themselves if they can be updated in place, and otherwise copies."""
         return self._own([tensor.state[name].to(self.dtype) for tensor in self.tensors])
 
     def weights(self) -> list[Tensor]:
@@ -56,7 +56,7 @@ class Run(NamedTuple):
 
 
 class ForeachKernel(ReferenceKernel):
-    """Leaves sums and 8-bit state to the reference: torch has no multi-tensor form of them."""
+    """The multi-tensor kernel. Leaves sums and 8-bit state, which torch lacks, to the reference."""
 
     name = "foreach"
 
@@ -65,26 +65,24 @@ class ForeachKernel(ReferenceKernel):
             _apply(run)
 
     def _runs(self, sums: Tensor) -> Iterator[Run]:
-        known = self.device.type == "cpu"
-        used = sums[:, USED].tolist() if self.guarded and known else [1] * len(self.tensors)
-        rows = sums.unbind()
+        on_cpu = self.device.type == "cpu"
+        used = sums[:, USED].tolist() if self.guarded and on_cpu else [1] * len(self.tensors)
+        entries = sums.unbind()
         waiting: dict[int, list[tuple[Operands, Tensor, Tensor]]] = {}
         sizes: dict[int, int] = {}
 
         def take(rule: int) -> Run:
             del sizes[rule]
-            tensors, grads, table = zip(*waiting.pop(rule))
-            guarded = self.guarded and not known
+            tensors, grads, table = map(list, zip(*waiting.pop(rule)))
+            guarded = self.guarded and not on_cpu
             numel = upload([math.prod(t.shape) for t in tensors], torch.float64, self.device)
-            return Run(
-                self.rules[rule], list(tensors), list(grads), torch.stack(table), numel, guarded
-            )
+            return Run(self.rules[rule], tensors, grads, torch.stack(table), numel, guarded)
 
         for i, tensor, grad, rule in self.present():
             if used[i] > 0 and is_quantized(tensor.state):
-                self.apply_one(tensor, grad, rule, rows[i])
+                self.apply_one(tensor, grad, rule, entries[i])
             elif used[i] > 0:
-                waiting.setdefault(tensor.rule, []).append((tensor, grad, rows[i]))
+                waiting.setdefault(tensor.rule, []).append((tensor, grad, entries[i]))
                 sizes[tensor.rule] = sizes.get(tensor.rule, 0) + grad.numel()
                 if sizes[tensor.rule] >= RUN_ELEMENTS:
                     yield take(tensor.rule)
@@ -128,7 +126,7 @@ def _apply(run: Run) -> None:
 
 
 def _cautious(p: Tensors, u: Tensors) -> Tensors:
-    """`p` where u * p >= 0, and zero elsewhere."""
+    """Returns `p` where u * p >= 0, and zero elsewhere."""
     mask = torch._foreach_sign(torch._foreach_mul(u, p))
     torch._foreach_clamp_max_(mask, 0.0)
     torch._foreach_add_(mask, 1.0)
@@ -138,7 +136,7 @@ def _cautious(p: Tensors, u: Tensors) -> Tensors:
 def _direction(
     run: Run, t: Tensor, g: Tensors, c: Tensors, m: Tensors, new: dict[str, Tensors]
 ) -> Tensors:
-    """Also updates the second moments, and enters them in `new`."""
+    """Returns the update direction. Also updates the second moments, and puts them in `new`."""
     rule = run.rule
     gain = 1 / (1 - rule.beta1**t)
     if rule.caution:
@@ -149,11 +147,11 @@ def _direction(
     if rule.kind == "lion":
         return torch._foreach_sign(m)
 
-    divisor: Tensors
+    denom: Tensors
     if rule.kind == "adamax":
-        divisor = new["exp_inf"] = run.state("exp_inf")
-        torch._foreach_mul_(divisor, rule.beta2)
-        torch._foreach_maximum_(divisor, torch._foreach_add(torch._foreach_abs(c), rule.eps))
+        denom = new["exp_inf"] = run.state("exp_inf")
+        torch._foreach_mul_(denom, rule.beta2)
+        torch._foreach_maximum_(denom, torch._foreach_add(torch._foreach_abs(c), rule.eps))
     else:
         v = new["exp_avg_sq"] = run.state("exp_avg_sq")
         torch._foreach_mul_(v, rule.beta2)
@@ -162,9 +160,9 @@ def _direction(
             latest, v = v, run.state("max_exp_avg_sq")
             torch._foreach_maximum_(v, latest)
             new["max_exp_avg_sq"] = v
-        divisor = torch._foreach_div(v, run.each(1 - rule.beta2**t))
-        torch._foreach_sqrt_(divisor)
-        torch._foreach_add_(divisor, rule.eps)
-    u = torch._foreach_div(m, divisor)
+        denom = torch._foreach_div(v, run.each(1 - rule.beta2**t))
+        torch._foreach_sqrt_(denom)
+        torch._foreach_add_(denom, rule.eps)
+    u = torch._foreach_div(m, denom)
     torch._foreach_mul_(u, run.each(gain))
     return u

@@ -47,7 +47,7 @@ INLINE void each_register(int64_t begin, int64_t end, Body body) {
     if (i < end) body(i, int(end - i));
 }
 
-// For what is in the cache. The lanes from `n` on read as zero. memcpy asks for no alignment, and
+// Loads without prefetching. The lanes from `n` on read as zero. memcpy asks for no alignment, and
 // becomes one instruction where `n` is a constant.
 template <class V>
 INLINE V near(const void* base, int64_t i, int n) {
@@ -69,7 +69,7 @@ INLINE void write(void* base, int64_t i, int n, V v) {
     std::memcpy(static_cast<char*>(base) + i * sizeof(v[0]), &v, n * sizeof(v[0]));
 }
 
-// 16 bits for each lane, which are its high half. Intrinsics here and in write16, because GCC's own
+// Loads 16 bits into each lane's high half. Intrinsics here and in write16, because GCC's own
 // conversions take two or three times the instructions.
 INLINE Words read16(const void* base, int64_t i, int n) {
     Halves h = read<Halves>(base, i, n);
@@ -112,7 +112,7 @@ INLINE Words to_f16(Floats x) {
     return h | ((Words)x >> 16 & 0x8000);
 }
 
-// A NaN's payload could carry into the sign when it is rounded.
+// Returns the bits without a NaN's payload, which rounding could carry into the sign.
 INLINE Words roundable(Floats x) { return x != x ? Words{} + 0x7FC00000 : (Words)x; }
 
 template <class V, Dtype D>
@@ -180,13 +180,13 @@ INLINE Doubles root(Doubles x) {
     return x;
 }
 
-// NaN if either is, as in torch.
+// Returns the maximum, or NaN if either is NaN, as torch does.
 template <class V>
 INLINE V maximum(V a, V b) {
     return a != a ? a : (a > b ? a : b);
 }
 
-// Between floats and doubles, for as many lanes as doubles have.
+// Converts between floats and doubles, for as many lanes as doubles have.
 template <class To, class From>
 INLINE To converted(From x) {
     if constexpr (std::is_same_v<To, From>) return x;
@@ -195,7 +195,7 @@ INLINE To converted(From x) {
     return y;
 }
 
-// A register of either type as one or two registers of doubles.
+// Converts a register of either type to one or two registers of doubles.
 INLINE void widen(Doubles x, Doubles (&out)[2]) { out[0] = x, out[1] = Doubles{}; }
 
 INLINE void widen(Floats x, Doubles (&out)[2]) {
@@ -204,7 +204,7 @@ INLINE void widen(Floats x, Doubles (&out)[2]) {
     std::memcpy(out, &wide, sizeof wide);
 }
 
-// The product of two floats is exact in a double, so fusing it changes no bit.
+// Adds a * b to `sum`. The product of two floats is exact in a double, so fusing it changes no bit.
 template <class V>
 INLINE void add_product(Doubles& sum, Doubles a, Doubles b) {
 #if defined(__AVX512F__)

@@ -1,4 +1,4 @@
-// 8-bit state, decoded to and encoded from short arrays of floats. quantization.py states the format.
+// Converts between 8-bit state and short arrays of floats. quantization.py states the format.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ constexpr struct Golden {
     }
 } GOLDEN;
 
-// A few blocks that follow each other, few enough for their floats to stay in the first cache.
+// Consecutive blocks, few enough for their floats to stay in the L1 cache.
 struct Blocks {
     static constexpr int MOST = 4;
     int64_t first, offset;  // the first block's number, and its first element's
@@ -105,25 +105,25 @@ INLINE void each_register(const Blocks& blocks, int b, Body body) {
     for (int64_t i = 0; i < BLOCK; i += LANES<Floats>) body(start + i, LANES<Floats>);
 }
 
-// Once for a block, not for each register, since a cache line holds many registers' codes.
-INLINE void prefetch_codes(const void* codes, int64_t i) {
-    for (int line = 0; line < BLOCK; line += 64) prefetch_ahead(codes, i + line);
+// Prefetches a block's quantized values. Once per block is enough: a cache line fills many registers.
+INLINE void prefetch_codes(const void* quantized, int64_t i) {
+    for (int line = 0; line < BLOCK; line += 64) prefetch_ahead(quantized, i + line);
 }
 
-INLINE void from_linear(const Blocks& blocks, const void* codes, const float* scales, float* x) {
+INLINE void from_linear(const Blocks& blocks, const void* quantized, const float* scales, float* x) {
     const int64_t offset = blocks.offset;
     for (int b = 0; b < blocks.count; b++) {
         const float scale = scales[blocks.first + b];
-        prefetch_codes(codes, offset + blocks.starts[b]);
+        prefetch_codes(quantized, offset + blocks.starts[b]);
         each_register(blocks, b, [&](int64_t i, int n) ALWAYS {
-            write(x, i, n, __builtin_convertvector(read8<true>(codes, offset + i, n), Floats) * scale);
+            write(x, i, n, __builtin_convertvector(read8<true>(quantized, offset + i, n), Floats) * scale);
         });
     }
 }
 
-// To the nearest code, unless it is NOISY.
+// Quantizes on a linear scale. Rounds stochastically if NOISY, and otherwise to nearest.
 template <bool NOISY>
-INLINE void to_linear(const Blocks blocks, void* codes, float* scales, const float* x) {
+INLINE void to_linear(const Blocks blocks, void* quantized, float* scales, const float* x) {
     const int64_t offset = blocks.offset;
     float inverse[Blocks::MOST];
     for (int b = 0; b < blocks.count; b++) {
@@ -137,24 +137,24 @@ INLINE void to_linear(const Blocks blocks, void* codes, float* scales, const flo
         each_register(blocks, b, [&](int64_t i, int n) ALWAYS {
             Words fixed = (Words)__builtin_convertvector(near<Floats>(x, i, n) * factor, SignedWords);
             fixed += NOISY ? blocks.noise(b, i) & 0xFFFF : Words{} + 0x8000;
-            write8<2>(codes, offset + i, n, fixed);
+            write8<2>(quantized, offset + i, n, fixed);
         });
     }
 }
 
-INLINE void from_log(const Blocks& blocks, const void* codes, const uint32_t* scales, float* x) {
+INLINE void from_log(const Blocks& blocks, const void* quantized, const uint32_t* scales, float* x) {
     const int64_t offset = blocks.offset;
     for (int b = 0; b < blocks.count; b++) {
         const uint32_t top = scales[blocks.first + b] & ~31u, shift = scales[blocks.first + b] & 31;
-        prefetch_codes(codes, offset + blocks.starts[b]);
+        prefetch_codes(quantized, offset + blocks.starts[b]);
         each_register(blocks, b, [&](int64_t i, int n) ALWAYS {
-            write(x, i, n, top - ((Words)read8<false>(codes, offset + i, n) << shift));
+            write(x, i, n, top - ((Words)read8<false>(quantized, offset + i, n) << shift));
         });
     }
 }
 
-// Leaves the rounded values in `x`.
-INLINE void to_log(const Blocks blocks, void* codes, uint32_t* scales, float* x) {
+// Quantizes on a log scale, and leaves the rounded values in `x`.
+INLINE void to_log(const Blocks blocks, void* quantized, uint32_t* scales, float* x) {
     const int64_t offset = blocks.offset;
     const Words infinity = Words{} + 0x7F800000;
     for (int b = 0; b < blocks.count; b++) {
@@ -172,15 +172,15 @@ INLINE void to_log(const Blocks blocks, void* codes, uint32_t* scales, float* x)
         const uint32_t shift = scales[blocks.first + b] & 31, top = scales[blocks.first + b] >> shift;
         each_register(blocks, b, [&](int64_t i, int n) ALWAYS {
             Words bits = smaller(near<Words>(x, i, n), infinity) + (blocks.noise(b, i) >> (32 - shift));
-            Words code = smaller(top - (bits >> shift), Words{} + 255);
-            write8<0>(codes, offset + i, n, code);
-            write(x, i, n, (top - code) << shift);
+            Words level = smaller(top - (bits >> shift), Words{} + 255);
+            write8<0>(quantized, offset + i, n, level);
+            write(x, i, n, (top - level) << shift);
         });
     }
 }
 
-// See divisor_floor in quantization.py.
-INLINE void raise_divisor(int size, float* v, const float* m, float floor, bool is_square) {
+// Raises the second moment to its floor. See second_moment_floor in quantization.py.
+INLINE void apply_floor(int size, float* v, const float* m, float floor, bool is_square) {
     each_register<Floats>(0, size, [&](int64_t i, int n) ALWAYS {
         Floats x = (Floats)(near<Words>(m, i, n) & 0x7FFFFFFF);
         // As integers, so that a NaN wins.
@@ -188,12 +188,12 @@ INLINE void raise_divisor(int size, float* v, const float* m, float floor, bool 
     });
 }
 
-// What the first moment is stored over: a power of two near the root of `v`, or near `v` itself.
+// Returns the unit that the first moment is stored in: a power of two near the root of `v`, or near `v` itself.
 INLINE Words unit_bits(Words v, bool is_square) {
     return ((v >> (Words{} + is_square)) + (is_square ? 0x1FC00000 : 0x800000)) & 0x7F800000;
 }
 
-// `v` is null where there is no second moment.
+// Multiplies the stored first moment by its unit. `v` is null where there is no second moment.
 INLINE void from_stored_moment(int size, float* m, const float* v, bool is_square) {
     each_register<Floats>(0, size, [&](int64_t i, int n) ALWAYS {
         Floats x = near<Floats>(m, i, n);

@@ -1,4 +1,4 @@
-"""algorithm/update.py as a kernel."""
+"""Wraps algorithm/update.py as a kernel."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,9 +26,8 @@ class ReferenceKernel(Kernel):
         with torch.no_grad():
             for i, tensor, grad, rule in self.present():
                 if rule.caution:
-                    sums[i, AGREE] = count(
-                        tensor.weight, grad, tensor.state, rule, sums[i], math.prod(tensor.shape)
-                    )
+                    numel = math.prod(tensor.shape)
+                    sums[i, AGREE] = count(tensor.weight, grad, tensor.state, rule, sums[i], numel)
 
     def apply(self, sums: Tensor) -> None:
         for i, tensor, grad, rule in self.present():

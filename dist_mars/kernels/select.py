@@ -15,14 +15,14 @@ from dist_mars.kernels.reference import ReferenceKernel
 from dist_mars.primitives.strides import is_dense, merged_dims
 
 
-def choose(weight: Tensor, foreach: bool | None, fused: bool | None, coded: bool) -> type[Kernel]:
+def choose(weight: Tensor, foreach: bool | None, fused: bool | None, int8: bool) -> type[Kernel]:
     if not fused and (foreach is not None or fused is not None):
         return ForeachKernel if foreach else ReferenceKernel
     if type(weight) not in (Tensor, nn.Parameter):
         found: type[Kernel] | str = f"the weights are of type {type(weight).__name__}"
     elif not is_dense(weight):
         found = f"a weight of shape {tuple(weight.shape)} has gaps in memory"
-    elif coded and len(merged_dims(weight)) > (3 if weight.numel() < 2**31 else 1):
+    elif int8 and len(merged_dims(weight)) > (3 if weight.numel() < 2**31 else 1):
         found = f"8-bit state cannot follow a weight with strides {weight.stride()}"
     else:
         found = _fused_kernel(weight.device)
@@ -42,7 +42,7 @@ def _warn_once(message: str) -> None:
 
 @functools.cache
 def _fused_kernel(device: torch.device) -> type[Kernel] | str:
-    """The fused kernel for `device`, or why there is none."""
+    """Returns the fused kernel for `device`, or the reason why there is none."""
     if device.type not in ("cpu", "cuda"):
         return f"there is no fused kernel for {device.type} tensors"
     try:
@@ -58,10 +58,9 @@ def _fused_kernel(device: torch.device) -> type[Kernel] | str:
 
 
 def _try_out(kernel_type: type[Kernel], device: torch.device) -> None:
-    """Triton compiles at the first launch; a failure must come before any real state moves."""
+    """Steps a dummy tensor, so that a Triton compile error comes before real state changes."""
     weight, grad, m = torch.zeros(3, 16, dtype=torch.float32, device=device)
-    kernel = kernel_type(
-        [Operands(weight, {"step": new_step(m), "exp_avg": m}, 0, (16,), [0, 16, 0, 16, 0])]
-    )
+    state = {"step": new_step(m), "exp_avg": m}
+    kernel = kernel_type([Operands(weight, state, 0, (16,), [0, 16, 0, 16, 0])])
     kernel.bind([grad], [BLANK_RULE], guarded=False)
     kernel.measure_and_apply()

@@ -1,6 +1,6 @@
-"""Operands and rules as rows of numbers.
+"""Flattens operands and rules into the tables of numbers that the fused kernels read.
 
-The Triton programs take their columns from the names here, and a test holds cpu.cpp to them.
+The Triton programs take their columns from the names here, and a test checks cpu.cpp's structs.
 """
 
 import math
@@ -26,62 +26,61 @@ ADDRESSES = (
 )  # fmt: skip
 # For 8-bit state, and else 0: a row's length, and how to find an element in a weight that is not
 # contiguous, seen as three dimensions.
-CODED = ("row", "size1", "size2", "stride0", "stride1", "stride2")
+LAYOUT = ("row", "size1", "size2", "stride0", "stride1", "stride2")
 PLACE = ("offset", "run", "gap", "outer_run", "outer_gap")
-TENSOR_COLUMNS = (
-    *ADDRESSES, *CODED, "size", "span", "whole_size", *PLACE, "rule", "first_chunk",
-)  # fmt: skip
+TENSOR_COLUMNS = (*ADDRESSES, *LAYOUT, "size", "span", "full_size", *PLACE, "rule", "first_chunk")
 
 
-def tensor_row(tensor: Operands, first_chunk: int) -> list[int]:
-    held = {COLUMN_OF.get(key, key): value for key, value in tensor.state.items()}
-    held["weight"] = tensor.weight
-    row = {name: _address(held[name]) if name in held else 0 for name in (*ADDRESSES, *CODED)}
-    row["size"], row["span"] = tensor.weight.numel(), _span(tensor)
-    row["whole_size"] = math.prod(tensor.shape)
-    row |= zip(PLACE, tensor.place)
-    row["rule"], row["first_chunk"] = tensor.rule, first_chunk
+def _tensor_entry(tensor: Operands, first_chunk: int) -> list[int]:
+    buffers = {COLUMN_OF.get(key, key): value for key, value in tensor.state.items()}
+    buffers["weight"] = tensor.weight
+    entry = {key: _address(buffers[key]) if key in buffers else 0 for key in (*ADDRESSES, *LAYOUT)}
+    entry["size"], entry["span"] = tensor.weight.numel(), _span(tensor)
+    entry["full_size"] = math.prod(tensor.shape)
+    entry |= zip(PLACE, tensor.place)
+    entry["rule"], entry["first_chunk"] = tensor.rule, first_chunk
     if is_quantized(tensor.state):
-        row["row"] = math.prod(tensor.weight.shape[held["m_scales"].dim() - 1 :])
+        entry["row"] = math.prod(tensor.weight.shape[buffers["m_scales"].dim() - 1 :])
         if not tensor.weight.is_contiguous():
             sizes, strides = zip(*[(1, 0), (1, 0), *merged_dims(tensor.weight)][-3:])
-            row |= zip(CODED[1:], (*sizes[1:], *strides))
-    return [row[name] for name in TENSOR_COLUMNS]
+            entry |= zip(LAYOUT[1:], (*sizes[1:], *strides))
+    return [entry[name] for name in TENSOR_COLUMNS]
 
 
 def _span(tensor: Operands) -> int:
-    """What is cut into chunks: the elements, where every block of 8-bit state counts as full."""
+    """Returns the length that is cut into chunks: numel, with 8-bit blocks padded to full size."""
     if is_quantized(tensor.state):
         return tensor.state["exp_avg_scales"].numel() * block_size()
     return tensor.weight.numel()
 
 
-def tensor_rows(tensors: Sequence[Operands], chunk: int) -> tuple[list[list[int]], int]:
-    """The rows, and how many chunks of at most `chunk` elements the tensors make in all."""
-    rows, chunks = [], 0
+def tensor_table(tensors: Sequence[Operands], chunk: int) -> tuple[list[int], int]:
+    """Returns the flat table, and the total number of chunks of at most `chunk` elements."""
+    table, chunks = [], 0
     for tensor in tensors:
-        rows.append(tensor_row(tensor, chunks))
+        table += _tensor_entry(tensor, chunks)
         chunks += -(-_span(tensor) // chunk)
-    return rows, chunks
+    return table, chunks
 
 
-def rule_row(rule: Rule) -> list[float]:
-    return [KINDS.index(rule.kind) if rule.kind in KINDS else len(KINDS) - 1, *rule[1:]]
+def rule_table(rules: Sequence[Rule]) -> list[float]:
+    kinds = [KINDS.index(rule.kind if rule.kind in KINDS else "momentum_only") for rule in rules]
+    return [float(x) for kind, rule in zip(kinds, rules) for x in (kind, *rule[1:])]
 
 
-def dtype_codes(tensors: Sequence[Operands]) -> tuple[int, int]:
-    """Of the weights and the moments. A kernel for 8-bit state takes fp32 state too."""
-    coded = any(is_quantized(tensor.state) for tensor in tensors)
-    moments = torch.int8 if coded else tensors[0].moments_dtype
+def dtype_ids(tensors: Sequence[Operands]) -> tuple[int, int]:
+    """Returns the dtype ids of weights and moments. A kernel for 8-bit state also takes fp32."""
+    quantized = any(is_quantized(tensor.state) for tensor in tensors)
+    moments = torch.int8 if quantized else tensors[0].moments_dtype
     return DTYPE_CODES[tensors[0].weight.dtype], DTYPE_CODES[moments]
 
 
-def readable(
+def prepare_grads(
     grads: Sequence[Tensor | None], weight: Tensor
 ) -> tuple[Sequence[Tensor | None], list[int], torch.dtype]:
-    """The gradients as a fused kernel reads them, their addresses (-1 for None), and their type.
+    """Returns the gradients for a fused kernel, their addresses (-1 for None), and their dtype.
 
-    That is the weights' type, or else that of the arithmetic.
+    The dtype is the weights' if every gradient has it, and otherwise the compute dtype.
     """
     dtype = weight.dtype
     if not {grad.dtype for grad in grads if grad is not None} <= {dtype}:

@@ -52,7 +52,7 @@ from dist_mars.primitives.triton_memory import (
 )
 
 ADAMW, ADAMAX, MOMENTUM_ONLY = positions(KINDS, "adamw adamax momentum_only")
-RULE, WHOLE_SIZE = positions(TENSOR_COLUMNS, "rule whole_size")
+RULE, FULL_SIZE = positions(TENSOR_COLUMNS, "rule full_size")
 KIND, CORRECT_FIRST, CAUTION, SIGN, K, CLIP, BETA1, BETA2, EPS, L2, DECAY, LR = positions(
     Rule._fields, "kind correct_first_step caution sign k clip beta1 beta2 eps l2 decay lr"
 )
@@ -67,8 +67,8 @@ ACTIVE, G_FACTOR, K_NOW, C_FACTOR, GAIN, UNBIAS2, T, FACTORS_WIDTH = map(tl.cons
 
 
 @triton.jit
-def _fold(x, S: tl.constexpr):
-    """Adds up the parts of each block, to spare registers."""
+def _sum_parts(x, S: tl.constexpr):
+    """Adds up the parts of each 8-bit block, to save registers."""
     return tl.sum(by_block(x), 0) if S == INT8 else x
 
 
@@ -89,9 +89,9 @@ def _measure_chunk(
             at, mask, state = tile_at(entry, shape, start, N, S, ACCESS)
             g = load(grad, at, mask, G, ACCESS).to(tl.float64)
             last = load_linear(last_buffer, state, S, ACCESS).to(tl.float64)
-            gg += _fold(g * g, S)
-            gl += _fold(g * last, S)
-            ll += _fold(last * last, S)
+            gg += _sum_parts(g * g, S)
+            gl += _sum_parts(g * last, S)
+            ll += _sum_parts(last * last, S)
     tl.store(out, tl.sum(gg))
     tl.store(out + 1, tl.sum(gl))
     tl.store(out + 2, tl.sum(ll))
@@ -107,9 +107,9 @@ def measure(table, grads, owners, partials, G: tl.constexpr, S: tl.constexpr):
 
 @triton.jit
 def add_up(table, grads, partials, sums, COUNTS: tl.constexpr):
-    """One program a tensor adds its chunks' sums, in a fixed order."""
+    """Adds up the partial sums of a tensor's chunks in a fixed order. One program per tensor."""
     i = tl.program_id(0).to(tl.int64)
-    entry, row = table + i * TENSOR_WIDTH, sums + i * SUMS_WIDTH
+    entry, totals = table + i * TENSOR_WIDTH, sums + i * SUMS_WIDTH
     if tl.load(grads + i) != -1:
         first = tl.load(entry + FIRST_CHUNK)
         end = first + (tl.load(entry + SPAN) + CHUNK - 1) // CHUNK
@@ -119,10 +119,10 @@ def add_up(table, grads, partials, sums, COUNTS: tl.constexpr):
                 chunks = start + tl.arange(0, TILE)
                 total += tl.load(partials + chunks * 3 + column, mask=chunks < end, other=0)
                 start += TILE
-            tl.store(row + (AGREE if COUNTS else column), tl.sum(total))
+            tl.store(totals + (AGREE if COUNTS else column), tl.sum(total))
         if not COUNTS:
-            tl.store(row + USED, 1.0)
-            tl.store(row + SCALE, 1.0)
+            tl.store(totals + USED, 1.0)
+            tl.store(totals + SCALE, 1.0)
 
 
 @triton.jit
@@ -132,30 +132,25 @@ def _power(beta, t):
 
 @triton.jit
 def prepare(table, grads, rules, sums, factors, ADVANCE: tl.constexpr):
-    """One program a tensor works out what is the same for all its elements."""
+    """Computes the factors that all of a tensor's elements share. One program per tensor."""
     i = tl.program_id(0).to(tl.int64)
-    entry, row, out = (
-        table + i * TENSOR_WIDTH,
-        sums + i * SUMS_WIDTH,
-        factors + i * FACTORS_WIDTH,
-    )
+    entry, totals = table + i * TENSOR_WIDTH, sums + i * SUMS_WIDTH
+    out, numel = factors + i * FACTORS_WIDTH, tl.load(entry + FULL_SIZE)
     rule = rules + tl.load(entry + RULE) * RULE_WIDTH
     step = tl.load(entry + STEP).to(tl.pointer_type(tl.float32))
     t = tl.load(step).to(tl.float64) + 1
-    active = (tl.load(grads + i) != -1) & (tl.load(row + USED) > 0)
+    active = (tl.load(grads + i) != -1) & (tl.load(totals + USED) > 0)
 
-    scale = tl.load(row + SCALE) * tl.load(rule + SIGN)
+    scale = tl.load(totals + SCALE) * tl.load(rule + SIGN)
     k = tl.where((t > 1) | (tl.load(rule + CORRECT_FIRST) != 0), tl.load(rule + K), 0.0)
-    # In two factors, because a literal is fp32.
-    unknown = tl.load(row + LL) / NO_GRADIENT / NO_GRADIENT == tl.load(entry + WHOLE_SIZE).to(
-        tl.float64
-    )
+    # Divides twice, because a literal is fp32, in which NO_GRADIENT's square would underflow.
+    unknown = tl.load(totals + LL) / NO_GRADIENT / NO_GRADIENT == numel.to(tl.float64)
     k = tl.where(unknown, 0.0, k)
     a, limit = scale * (1 + k), tl.load(rule + CLIP)
-    norm_squared = a * a * tl.load(row + GG) - 2 * a * k * tl.load(row + GL)
-    excess = (norm_squared + k * k * tl.load(row + LL)) / (limit * limit)
+    norm_squared = a * a * tl.load(totals + GG) - 2 * a * k * tl.load(totals + GL)
+    excess = (norm_squared + k * k * tl.load(totals + LL)) / (limit * limit)
     unclipped = (excess < 1) | (limit == float("inf"))
-    agreeing = tl.load(row + AGREE) / tl.maximum(tl.load(entry + WHOLE_SIZE), 1).to(tl.float64)
+    agreeing = tl.load(totals + AGREE) / tl.maximum(numel, 1).to(tl.float64)
     # In thousandths, because a literal 1e-3 would be rounded to fp32.
     mean = tl.where(tl.load(rule + CAUTION) != 0, tl.maximum(agreeing * 1000, 1.0) / 1000, 1.0)
 
@@ -203,7 +198,7 @@ def _count_chunk(
         m = load_moments(m_buffer, v_buffer, state, is_square, S, ACCESS)[0]
         last = load_linear(last_buffer, state, S, ACCESS)
         m = _momentum(p, g, last, m, last_buffer[0] != 0, k, clip, l2, beta1, rest1)[1]
-        agree += _fold((m * g > 0).to(tl.int32), S)
+        agree += _sum_parts((m * g > 0).to(tl.int32), S)
     tl.store(out, tl.sum(agree).to(tl.float64))
 
 
@@ -228,14 +223,14 @@ def _move_constants(rule, real: tl.constexpr):
 
 
 @triton.jit
-def _moved(p, u, lr, decay, decay_against):
+def _descend(p, u, lr, decay, decay_against):
     return p - lr * (u + tl.where(u * p < 0, decay_against, decay) * p)
 
 
 @triton.jit
-def _raised(divisor, least, S: tl.constexpr):
-    """See divisor_floor in quantization.py."""
-    return tl.maximum(divisor, least, propagate_nan=tl.PropagateNan.ALL) if S == INT8 else divisor
+def _floor(v, least, S: tl.constexpr):
+    """Raises an 8-bit second moment to its floor. See second_moment_floor in quantization.py."""
+    return tl.maximum(v, least, propagate_nan=tl.PropagateNan.ALL) if S == INT8 else v
 
 
 @triton.jit
@@ -265,24 +260,24 @@ def _apply_chunk(
         if caution:
             u *= (m * g > 0).to(m.dtype)
         if kind == ADAMW:
-            divisor = beta2 * v + rest2 * c * c
-            v = store_second(v_buffer, state, _raised(divisor, floor * m * m, S), noise, S, ACCESS)
+            new_v = beta2 * v + rest2 * c * c
+            v = store_second(v_buffer, state, _floor(new_v, floor * m * m, S), noise, S, ACCESS)
             if peak_buffer[0] != 0:
                 peak = load_second(peak_buffer, state, S, ACCESS)
-                divisor = tl.maximum(peak, divisor, propagate_nan=tl.PropagateNan.ALL)
-                store_second(peak_buffer, state, divisor, noise, S, ACCESS)
-            u = u * gain / (tl.sqrt(divisor * unbias2) + eps)
+                new_v = tl.maximum(peak, new_v, propagate_nan=tl.PropagateNan.ALL)
+                store_second(peak_buffer, state, new_v, noise, S, ACCESS)
+            u = u * gain / (tl.sqrt(new_v * unbias2) + eps)
         elif kind == ADAMAX:
-            divisor = tl.maximum(beta2 * v, tl.abs(c) + eps, propagate_nan=tl.PropagateNan.ALL)
-            v = _raised(divisor, floor * tl.abs(m), S)
+            new_v = tl.maximum(beta2 * v, tl.abs(c) + eps, propagate_nan=tl.PropagateNan.ALL)
+            v = _floor(new_v, floor * tl.abs(m), S)
             v = store_second(v_buffer, state, v, noise, S, ACCESS)
-            u = u * gain / divisor
+            u = u * gain / new_v
         else:
             m = tl.where(fold != 0, m - fold * g, m)
             u = (u > 0).to(m.dtype) - (u < 0).to(m.dtype)
         store_first(m_buffer, v_buffer, state, m, v, noise, kind == ADAMW, S, ACCESS)
         if kind != MOMENTUM_ONLY:
-            store_master(entry, at, mask, _moved(p, u, lr, decay, decay_against), W, ACCESS)
+            store_master(entry, at, mask, _descend(p, u, lr, decay, decay_against), W, ACCESS)
 
 
 @triton.jit
@@ -295,14 +290,8 @@ def apply(table, grads, owners, rules, factors, W: tl.constexpr, G: tl.constexpr
         beta2, rest2 = tl.load(rule + BETA2).to(real), (1 - tl.load(rule + BETA2)).to(real)
         scale, gain = tl.load(f + G_FACTOR).to(real), tl.load(f + GAIN).to(real)
         fold, eps = tl.load(rule + FOLD).to(real), tl.load(rule + EPS).to(real)
-        second = (
-            beta2,
-            rest2,
-            gain,
-            tl.load(f + UNBIAS2).to(real),
-            eps,
-            tl.load(rule + FLOOR).to(real),
-        )
+        unbias2, floor = tl.load(f + UNBIAS2).to(real), tl.load(rule + FLOOR).to(real)
+        second = beta2, rest2, gain, unbias2, eps, floor
         first, moving = _momentum_constants(rule, f, real), _move_constants(rule, real)
         kind, caution = tl.load(rule + KIND).to(tl.int32), tl.load(rule + CAUTION) != 0
         seeds = noise_constants(entry, tl.load(f + T))
@@ -353,7 +342,7 @@ def _move_chunk(
         start += 2 * TILE
         p = load_master(entry, at, mask, W, ACCESS)
         u = load(direction, at, mask, G, ACCESS).to(real) * gain.to(real)
-        store_master(entry, at, mask, _moved(p, u, lr, decay, decay_against), W, ACCESS)
+        store_master(entry, at, mask, _descend(p, u, lr, decay, decay_against), W, ACCESS)
 
 
 @triton.jit
@@ -361,5 +350,5 @@ def move(table, grads, owners, rules, directions, gains, sums, W: tl.constexpr):
     i, entry, _ = locate(table, grads, owners)
     rule, direction = rules + tl.load(entry + RULE) * RULE_WIDTH, tl.load(directions + i)
     if (direction != -1) & (tl.load(sums + i * SUMS_WIDTH + USED) > 0):
-        # It reads no state, so it takes the elements as they lie, even if they are coded.
+        # This reads no moments, so it walks the weight in memory order, even with 8-bit state.
         on_chunk(_move_chunk, entry, direction, (direction, rule, tl.load(gains + i)), W, BF16, F32)

@@ -1,4 +1,4 @@
-"""Reads and writes the moments in Triton, as floats or as the 8-bit codes of quantization.py.
+"""Reads and writes the moments in Triton, as floats or in the 8-bit format of quantization.py.
 
 A buffer is the addresses of its elements and of its scales. `state` comes from `tile_at`.
 """
@@ -41,8 +41,8 @@ def buffers_of(entry):
 
 
 @triton.jit
-def _highest(x):
-    """Of each block."""
+def _block_max(x):
+    """Returns each block's maximum."""
     return tl.max(tl.max(by_block(x), 0), 1)
 
 
@@ -50,8 +50,8 @@ def _highest(x):
 def load_linear(buffer, state, S: tl.constexpr, ACCESS: tl.constexpr):
     at, mask, blocks, inside, _, _ = state
     if S == INT8:
-        codes = read(buffer[0], at, mask, tl.int8, ACCESS)
-        x = codes.to(tl.float32) * spread(read(buffer[1], blocks, inside, tl.float32, NARROW))
+        q = read(buffer[0], at, mask, tl.int8, ACCESS)
+        x = q.to(tl.float32) * spread(read(buffer[1], blocks, inside, tl.float32, NARROW))
     else:
         x = load(buffer[0], at, mask, S, ACCESS)
     return x
@@ -62,7 +62,7 @@ def _store_linear(buffer, state, x, noise, S: tl.constexpr, ACCESS: tl.constexpr
     at, mask, blocks, inside, _, _ = state
     if S == INT8:
         # As integers, so that a NaN wins.
-        scale = float_of(_highest(bits_of(x) & 0x7FFFFFFF)) * (1 / 126.99)
+        scale = float_of(_block_max(bits_of(x) & 0x7FFFFFFF)) * (1 / 126.99)
         fixed = (x * spread(65536 / tl.maximum(scale, 2.0**-110))).to(tl.int32)
         write(buffer[0], at, mask, ((fixed + noise) >> 16).to(tl.int8), ACCESS)
         write(buffer[1], blocks, inside, scale, NARROW)
@@ -79,9 +79,9 @@ def store_last(buffer, state, g, S: tl.constexpr, ACCESS: tl.constexpr):
 def load_second(buffer, state, S: tl.constexpr, ACCESS: tl.constexpr):
     at, mask, blocks, inside, _, _ = state
     if S == INT8:
-        codes = read(buffer[0], at, mask, tl.uint8, ACCESS).to(tl.int32)
+        q = read(buffer[0], at, mask, tl.uint8, ACCESS).to(tl.int32)
         scale = read(buffer[1], blocks, inside, tl.int32, NARROW)
-        v = float_of(spread(scale & -32) - (codes << spread(scale & 31)))
+        v = float_of(spread(scale & -32) - (q << spread(scale & 31)))
     else:
         v = load(buffer[0], at, mask, S, ACCESS)
     return v
@@ -89,11 +89,11 @@ def load_second(buffer, state, S: tl.constexpr, ACCESS: tl.constexpr):
 
 @triton.jit
 def store_second(buffer, state, v, noise, S: tl.constexpr, ACCESS: tl.constexpr):
-    """Returns what `store_first` takes: for codes, the value that they stand for."""
+    """Stores a second moment. Returns it, as rounded if it is 8-bit, for `store_first`."""
     at, mask, blocks, inside, _, _ = state
     if S == INT8:
         bits = tl.minimum(v.to(tl.uint32, bitcast=True), INFINITY).to(tl.int32)
-        high = _highest(tl.where(mask, bits, 0))
+        high = _block_max(tl.where(mask, bits, 0))
         low = tl.min(tl.min(by_block(tl.where(mask, bits, INFINITY)), 0), 1)
         span = tl.minimum(high - low, 1 << 29)
         shift = (bits_of((span + (span >> 6)).to(tl.float32)) >> 23) - 134
@@ -102,9 +102,9 @@ def store_second(buffer, state, v, noise, S: tl.constexpr, ACCESS: tl.constexpr)
         write(buffer[1], blocks, inside, (top << shift) + shift, NARROW)
         top, shift = spread(top), spread(shift)
         bits += (noise >> (32 - shift).to(tl.uint32)).to(tl.int32)
-        codes = tl.minimum(top - (bits >> shift), 255)
-        write(buffer[0], at, mask, codes.to(tl.uint8), ACCESS)
-        v = float_of((top - codes) << shift)
+        q = tl.minimum(top - (bits >> shift), 255)
+        write(buffer[0], at, mask, q.to(tl.uint8), ACCESS)
+        v = float_of((top - q) << shift)
     else:
         store(buffer[0], at, mask, v, (noise >> 16).to(tl.int32), S, ACCESS)
     return v
@@ -112,7 +112,7 @@ def store_second(buffer, state, v, noise, S: tl.constexpr, ACCESS: tl.constexpr)
 
 @triton.jit
 def _unit_bits(v, is_square):
-    """Of what the first moment is stored over: a power of two near `v`'s root, or near `v`."""
+    """Returns the bits of the first moment's unit: a power of two near sqrt(v), or near v."""
     shift, bias = tl.where(is_square, 1, 0), tl.where(is_square, 0x1FC00000, 0x800000)
     return ((bits_of(v) >> shift) + bias) & INFINITY
 

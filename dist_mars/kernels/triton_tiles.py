@@ -1,6 +1,6 @@
-"""Where a Triton program finds its elements, and how it reads and writes weights.
+"""Locates a Triton program's elements, and reads and writes weights.
 
-W, G and S are the dtype codes of weights, gradients and moments. bf16 is handled as bits, as in
+W, G and S are the dtype ids of weights, gradients and moments. bf16 is handled as bits, as in
 precision.py.
 """
 
@@ -19,7 +19,7 @@ from dist_mars.primitives.triton_memory import (
     F32,
     INT8,
     NARROW,
-    WHOLE,
+    UNMASKED,
     bits_of,
     float_of,
     hashed,
@@ -37,8 +37,8 @@ CHUNK = tl.constexpr(8 * 1024)
 # The tile where accesses are masked and narrow, which takes more registers for each element.
 TAIL = tl.constexpr(128)
 # 8-bit state takes more elements a thread, which share the work on their block's scales.
-CODED_TILE, PART = tl.constexpr(2048), tl.constexpr(32)
-CODED_REGISTERS = 168  # three programs then share an SM; at 128, values spill
+INT8_TILE, PART = tl.constexpr(2048), tl.constexpr(32)
+INT8_REGISTERS = 168  # three programs then share an SM; at 128, values spill
 WEIGHT, REMAINDER, STEP, SIZE, SPAN, FIRST_CHUNK = positions(
     TENSOR_COLUMNS, "weight remainder step size span first_chunk"
 )
@@ -51,7 +51,7 @@ TENSOR_WIDTH = tl.constexpr(len(TENSOR_COLUMNS))
 
 @triton.jit
 def locate(table, grads, owners):
-    """This program's tensor: its number, its row of the table, and its gradient."""
+    """Returns this program's tensor: its index, its table entry and its gradient's address."""
     i = tl.load(owners + tl.program_id(0).to(tl.int64)).to(tl.int64)
     return i, table + i * TENSOR_WIDTH, tl.load(grads + i)
 
@@ -71,20 +71,20 @@ def on_chunk(
     if S == INT8 and tl.load(entry + ROW) != 0:
         row, aligned = tl.load(entry + ROW), aligned & (tl.load(entry + SIZE2) == 0)
         if aligned & full & (row % BLOCK == 0):
-            BODY(entry, begin, end, args, W, G, INT8, WHOLE)
+            BODY(entry, begin, end, args, W, G, INT8, UNMASKED)
         elif aligned & (row % 4 == 0):
             BODY(entry, begin, end, args, W, G, INT8, ALIGNED)
         else:
             BODY(entry, begin, end, args, W, G, INT8, NARROW)
     elif aligned & full:
-        BODY(entry, begin, end, args, W, G, PLAIN, WHOLE)
+        BODY(entry, begin, end, args, W, G, PLAIN, UNMASKED)
     else:
         BODY(entry, begin, end, args, W, G, PLAIN, NARROW)
 
 
 @triton.jit
 def shape_of(entry, begin, ACCESS: tl.constexpr):
-    """What `tile_at` needs. After a store, the compiler would have to load it again."""
+    """Loads what `tile_at` needs, once. After each store the compiler would load it again."""
     size, row = tl.load(entry + SIZE), tl.load(entry + ROW)
     if ACCESS == ALIGNED:  # changes nothing, but shows the compiler that accesses can be wide
         size, row = size // 4 * 4, row // 4 * 4
@@ -94,9 +94,9 @@ def shape_of(entry, begin, ACCESS: tl.constexpr):
 
 @triton.constexpr_function
 def tile_size(widest, state, access):
-    """Given the widest dtype that a program reads, beside the state's."""
+    """Returns the elements per tile, given the widest dtype read besides the state's."""
     if state == INT8:
-        return TILE if access == NARROW else CODED_TILE
+        return TILE if access == NARROW else INT8_TILE
     return TAIL if access == NARROW else 2 * TILE if min(widest, state) >= BF16 else TILE
 
 
@@ -107,7 +107,7 @@ def _column(entry, COLUMN: tl.constexpr):
 
 @triton.jit
 def tile_at(entry, shape, start, N: tl.constexpr, S: tl.constexpr, ACCESS: tl.constexpr):
-    """N elements: their indices in the weight, their mask, and their place in the state.
+    """Returns a tile of N elements: their indices in the weight, mask, and location in the state.
 
     With 8-bit state, `start` counts each block as full. The tile's lines are then the first part
     of every block, then the second, and so on, so that a thread holds some of each part of a block.
@@ -118,15 +118,15 @@ def tile_at(entry, shape, start, N: tl.constexpr, S: tl.constexpr, ACCESS: tl.co
         block = (start.to(tl.uint64) // BLOCK).to(tl.int64)
         blocks = block + lines % (N // BLOCK)
         first, length = blocks * BLOCK, BLOCK
-        if ACCESS != WHOLE:
+        if ACCESS != UNMASKED:
             # Counted from the chunk's first row, so that the division is one of 32 bits.
             rows = first_row + (blocks - first_row * in_row).to(tl.uint32) // in_row.to(tl.uint32)
             first -= rows * (in_row * BLOCK - row)
             length = (tl.minimum((rows + 1) * row, size) - first).to(tl.int32)
         within = lines // (N // BLOCK) * PART + tl.arange(0, PART)[None, :]
-        # Left alone, a thread would take 16 codes in a row, and floats 64 bytes from the next's.
+        # Otherwise a thread takes 16 adjacent bytes, and its float loads would not coalesce.
         at = tl.max_contiguous(first + within, [1, 4])
-        mask = tl.full([1, 1], 1, tl.int1) if ACCESS == WHOLE else within < length
+        mask = tl.full([1, 1], 1, tl.int1) if ACCESS == UNMASKED else within < length
         scales = block + tl.arange(0, N // BLOCK)
         state = at, mask, scales, scales < blocks_in_all, first, within
         if ACCESS == NARROW and tl.load(entry + SIZE2) != 0:
@@ -144,13 +144,13 @@ def tile_at(entry, shape, start, N: tl.constexpr, S: tl.constexpr, ACCESS: tl.co
 
 @triton.jit
 def by_block(x):
-    """A tile of 8-bit state as parts, blocks and elements."""
+    """Reshapes a tile of 8-bit state to (parts, blocks, elements)."""
     return tl.reshape(x, [BLOCK // PART, x.numel // BLOCK, PART])
 
 
 @triton.jit
 def spread(per_block):
-    """Each line's block's value."""
+    """Broadcasts one value per block to a tile."""
     each = tl.broadcast_to(per_block[None, :, None], [BLOCK // PART, per_block.shape[0], PART])
     return tl.reshape(each, [each.numel // PART, PART])
 

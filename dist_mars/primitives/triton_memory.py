@@ -14,7 +14,7 @@ from dist_mars.primitives.library import DTYPE_CODES
 
 BLOCK, WARPS = tl.constexpr(block_size()), 4
 # How a chunk is accessed: wide and unmasked, wide and masked, or an element at a time.
-WHOLE, ALIGNED, NARROW = map(tl.constexpr, range(3))
+UNMASKED, ALIGNED, NARROW = map(tl.constexpr, range(3))
 
 
 def positions(columns, names):
@@ -28,7 +28,7 @@ F32, F64, BF16, F16, INT8 = (
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager:
-    """Triton launches on the current device. Its interpreter takes CPU tensors."""
+    """Returns a context that makes `device` current, since Triton launches there."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     return torch.cuda.device(device.index) if elsewhere else contextlib.nullcontext()
 
@@ -43,15 +43,15 @@ def _pointers(address, at, TYPE: tl.constexpr, ACCESS: tl.constexpr):
 
 @triton.jit
 def read(address, at, mask, TYPE: tl.constexpr, ACCESS: tl.constexpr):
-    """Zeros for a buffer that is absent. A branch would keep loads from overlapping."""
+    """Loads elements, or zeros if the address is null. A branch would serialise the loads."""
     present = tl.broadcast_to(address, at.shape) != 0
-    mask = present if ACCESS == WHOLE else present & mask
+    mask = present if ACCESS == UNMASKED else present & mask
     return tl.load(_pointers(address, at, TYPE, ACCESS), mask=mask, other=0)
 
 
 @triton.jit
 def write(address, at, mask, x, ACCESS: tl.constexpr):
-    tl.store(_pointers(address, at, x.dtype, ACCESS), x, mask=None if ACCESS == WHOLE else mask)
+    tl.store(_pointers(address, at, x.dtype, ACCESS), x, mask=None if ACCESS == UNMASKED else mask)
 
 
 @triton.jit
@@ -84,7 +84,7 @@ def roundable(x):
 
 @triton.jit
 def store(address, at, mask, x, noise, D: tl.constexpr, ACCESS: tl.constexpr):
-    """Rounds bf16 up with the probability that the 16 bits of `noise` give."""
+    """Stores `x` as dtype D. Rounds bf16 up with the probability that 16 bits of `noise` give."""
     if D == BF16:
         write(address, at, mask, ((roundable(x) + noise) >> 16).to(tl.int16), ACCESS)
     else:
@@ -93,7 +93,7 @@ def store(address, at, mask, x, noise, D: tl.constexpr, ACCESS: tl.constexpr):
 
 @triton.jit
 def nearest(x):
-    """The noise with which `store` rounds to the nearest bf16."""
+    """Returns the noise with which `store` rounds to the nearest bf16."""
     return 0x7FFF + ((bits_of(x) >> 16) & 1)
 
 
