@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from dist_mars.algorithm.preconditioners import is_elementwise
-from dist_mars.groups import Choice, Overrides, choices, grouped
+from dist_mars.groups import Choice, Overrides, choices, merge_into_groups
 from dist_mars.options import DEFAULTS, checked, reader_of_last_grad
 
 COMMON = {"weight_decay": 0.1, "clip_threshold": None, "max_grad_norm": 1.0, "skip_nonfinite": True}
@@ -19,12 +19,12 @@ PLAIN_ADAMW = {"betas": (0.95, 0.95), "gamma": 0.0}
 def arguments(
     model: nn.Module, mars_type: str, overrides: Overrides | None, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The constructor's. Its defaults are plain AdamW, which suits any group that comes later."""
+    """Returns the constructor's arguments. The defaults, plain AdamW, suit groups added later."""
     mars_type, given = checked({"mars_type": mars_type})["mars_type"], checked(options)
     defaults = COMMON | PLAIN_ADAMW | {"weight_decay_1d": 0.0} | given
     defaults["gamma"] = PLAIN_ADAMW["gamma"]
-    groups = grouped(
-        (choice, _options(choice, mars_type, given))
+    groups = merge_into_groups(
+        (choice, _merge_options(choice, mars_type, given))
         for choice in choices(model, mars_type, overrides)
     )
     if "keep_last_grad" not in given:
@@ -36,8 +36,8 @@ def needs_last_grad(group: Mapping[str, Any]) -> bool:
     return reader_of_last_grad(group) is not None
 
 
-def _options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str, Any]:
-    """From the weakest: the recipe, the user's options, the tensor's override."""
+def _merge_options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Merges the recipe, the user's options and the tensor's override. A later one wins."""
     rule = (choice.options | choice.override)["mars_type"]
     plain = rule == "adamw" and not (choice.hidden and mars_type == "adamw")
     tuned = PLAIN_ADAMW if plain else ELEMENTWISE if is_elementwise(rule) else MATRIX
@@ -45,8 +45,7 @@ def _options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str,
     options = tuned | {"betas_1d": None} | choice.options
     if choice.transposed and rule in ("normuon", "shampoo"):  # the others are symmetric
         options["transposed"] = True
-    # The user's decay and gamma set how strong these are, and not which tensors have them.
-    spared = ("weight_decay", "gamma") if plain else ("weight_decay",)
-    return (
-        options | {k: given[k] for k in options if k in given and k not in spared} | choice.override
-    )
+    # The user's weight_decay and gamma do not reach tensors for which the recipe turns them off.
+    protected = ("weight_decay", "gamma") if plain else ("weight_decay",)
+    options |= {k: given[k] for k in options if k in given and k not in protected}
+    return options | choice.override

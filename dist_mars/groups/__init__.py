@@ -1,4 +1,4 @@
-"""Parameter groups from a model: which rule, which decay, and where fused weights are cut."""
+"""Builds parameter groups from a model: each tensor's rule, decay and fused-weight splits."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -8,8 +8,8 @@ from torch import Tensor, jit, nn
 
 from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.groups.layout import is_stack, is_transposed, layout_of
-from dist_mars.groups.places import Place, places_in, unwrapped
-from dist_mars.groups.roles import hidden_matrices, is_table_or_vector
+from dist_mars.groups.param_info import ParamInfo, unwrap, walk_params
+from dist_mars.groups.roles import hidden_matrices, is_embedding_or_vector
 from dist_mars.options import checked
 
 Overrides = Mapping[str, Mapping[str, Any]]
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 def param_groups(
     model: nn.Module, mars_type: str, *, overrides: Overrides | None = None
 ) -> list[dict[str, Any]]:
-    """Groups for `Mars` or `ShardedMars`: one for each set of options, in the model's order.
+    """Returns groups for `Mars` or `ShardedMars`, one per set of options, in the model's order.
 
     Hidden matrices get `mars_type`, with the splits and stacks that can be confirmed. The rest
     gets `adamw`, and embeddings and 1-D tensors no decay. Frozen parameters are left out.
@@ -48,10 +48,12 @@ def param_groups(
         >>> groups = param_groups(model, "muon", overrides={"*.bias": {"lr": 1e-3}})
         >>> opt = Mars(groups, lr=0.016)
     """
-    return grouped((c, c.options | c.override) for c in choices(model, mars_type, overrides))
+    return merge_into_groups(
+        (c, c.options | c.override) for c in choices(model, mars_type, overrides)
+    )
 
 
-def grouped(chosen: Iterable[tuple[Choice, dict[str, Any]]]) -> list[dict[str, Any]]:
+def merge_into_groups(chosen: Iterable[tuple[Choice, dict[str, Any]]]) -> list[dict[str, Any]]:
     groups: dict[frozenset[Any], dict[str, Any]] = {}
     for choice, options in chosen:
         options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
@@ -64,34 +66,35 @@ def grouped(chosen: Iterable[tuple[Choice, dict[str, Any]]]) -> list[dict[str, A
 
 
 def choices(model: nn.Module, mars_type: str, overrides: Overrides | None) -> Iterator[Choice]:
+    """Yields a Choice for each trainable parameter, in the model's order."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"groups are made from the model itself, not a {type(model).__name__}")
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides must be a dict of patterns, not a {type(overrides).__name__}")
     hidden = checked({"mars_type": mars_type})
-    model = unwrapped(model)
-    places = list(places_in(model))
-    if any(isinstance(place.module, jit.ScriptModule) for place in places):
+    model = unwrap(model)
+    infos = list(walk_params(model))
+    if any(isinstance(info.module, jit.ScriptModule) for info in infos):
         raise TypeError("TorchScript hides the kinds of layers; call param_groups before scripting")
-    chosen = _overridden(places, overrides or {})
-    stacks = {p.param for p in places if chosen.get(p.param, {}).get("stacked", is_stack(p))}
-    undecayed = {p.param for p in places if is_table_or_vector(p)}
-    matrices = hidden_matrices(model, places, stacks)
+    chosen = _match_overrides(infos, overrides or {})
+    stacks = {p.param for p in infos if chosen.get(p.param, {}).get("stacked", is_stack(p))}
+    undecayed = {p.param for p in infos if is_embedding_or_vector(p)}
+    matrices = hidden_matrices(model, infos, stacks)
 
-    first: dict[Tensor, Place] = {}
-    for place in places:
-        if place.param.requires_grad:
-            first.setdefault(place.param, place)
-    for param, place in first.items():
+    first: dict[Tensor, ParamInfo] = {}
+    for info in infos:
+        if info.param.requires_grad:
+            first.setdefault(info.param, info)
+    for param, info in first.items():
         options = _NO_DECAY if param in undecayed else hidden if param in matrices else _ADAMW
         is_hidden, override = options is hidden, chosen.get(param, {})
         if not is_elementwise((options | override)["mars_type"]):
-            options = layout_of(place, param in stacks) | options
-        transposed = param.ndim > 1 and is_transposed(place)
-        yield Choice(place.name, param, is_hidden, transposed, options, override)
+            options = layout_of(info, param in stacks) | options
+        transposed = param.ndim > 1 and is_transposed(info)
+        yield Choice(info.name, param, is_hidden, transposed, options, override)
 
 
-def _overridden(places: list[Place], overrides: Overrides) -> dict[Tensor, dict[str, Any]]:
+def _match_overrides(infos: list[ParamInfo], overrides: Overrides) -> dict[Tensor, dict[str, Any]]:
     chosen: dict[Tensor, dict[str, Any]] = {}
     for pattern, given in overrides.items():
         if not isinstance(given, Mapping):
@@ -99,9 +102,9 @@ def _overridden(places: list[Place], overrides: Overrides) -> dict[Tensor, dict[
         options = checked(given)
         if unknown := [name for name in given if name not in options]:
             raise ValueError(f"the override {pattern!r} sets {unknown[0]!r}, which is no option")
-        matched = [p.param for p in places if fnmatchcase(p.name, pattern)]
+        matched = [p.param for p in infos if fnmatchcase(p.name, pattern)]
         if not matched:
-            examples = ", ".join(repr(p.name) for p in places[:3])
+            examples = ", ".join(repr(p.name) for p in infos[:3])
             raise ValueError(
                 f"the override {pattern!r} matches no parameter. A pattern must match a whole "
                 f"name, without any wrapper's prefix, such as {examples}"

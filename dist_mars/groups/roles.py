@@ -1,7 +1,7 @@
-"""Which tensors are tables, and which are hidden matrices.
+"""Decides which tensors are embeddings, and which are hidden matrices.
 
-The model's structure decides where it can. Names only take the matrix rule away, since AdamW
-suits any tensor.
+The model's structure decides where it can. A name can only move a tensor to AdamW, which suits
+any tensor.
 """
 
 import re
@@ -10,45 +10,47 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from dist_mars.groups.places import Place, children, is_a, is_vector
+from dist_mars.groups.param_info import ParamInfo, children, is_a, is_vector
 
-_TABLE = re.compile(r"(^|_)(emb\w*|pos|position\w*|tokens?|table|bias\w*|wte|wpe|A_log)(_|\d*$)")
+_EMBEDDING = re.compile(
+    r"(^|_)(emb\w*|pos|position\w*|tokens?|table|bias\w*|wte|wpe|A_log)(_|\d*$)"
+)
 _MATRIX = re.compile(r"weight|proj|kernel|matrix|expert|lora|qkv|attn|(^|_)w[a-z]?\d*(_|$)", re.I)
 _HEAD = re.compile(r"(\w+_)?heads?|head_dist|classifiers?|score|qa_outputs|embed_out|unembed")
 _HEAD_IF_LAST = re.compile(r"fc|output|output_layer|to_logits")
 _NO_TRUNK = re.compile(rf"{_HEAD.pattern}|(\w+_)?embed(s|dings?)?")
 
 
-def is_table_or_vector(place: Place) -> bool:
-    """Whether it is looked up, added or multiplied in elementwise, whatever its shape."""
-    module = place.module
-    if place.param.ndim < 2 or isinstance(module, nn.Embedding | nn.EmbeddingBag):
+def is_embedding_or_vector(info: ParamInfo) -> bool:
+    """Returns whether the tensor is looked up or applied elementwise, whatever its shape."""
+    module = info.module
+    if info.param.ndim < 2 or isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return True
-    if place.is_linear or place.is_conv:
+    if info.is_linear or info.is_conv:
         return False
-    named = _TABLE.search(place.label) or re.search(r"norm\.\w+$", place.name)
-    if named or is_vector(place.param) or is_a(module, "(Norm|Embedding)$"):
+    named = _EMBEDDING.search(info.label) or re.search(r"norm\.\w+$", info.name)
+    if named or is_vector(info.param) or is_a(module, "(Norm|Embedding)$"):
         return True
-    # A module that has layers for its products keeps its tables as bare parameters.
+    # In a module that has Linear layers, a bare 2-D parameter is taken for an embedding.
     has_layers = any(isinstance(child, nn.Linear) for child in children(module).values())
-    is_unnamed = place.is_bare and not _MATRIX.search(place.label)
-    return has_layers and place.param.ndim == 2 and is_unnamed
+    is_unnamed = info.is_bare and not _MATRIX.search(info.label)
+    return has_layers and info.param.ndim == 2 and is_unnamed
 
 
-def hidden_matrices(model: nn.Module, places: list[Place], stacks: set[Tensor]) -> set[Tensor]:
-    """Those inside the repeated blocks or, in a model without any, the inner layers'."""
-    weights = [p for p in places if not is_table_or_vector(p)]
+def hidden_matrices(model: nn.Module, infos: list[ParamInfo], stacks: set[Tensor]) -> set[Tensor]:
+    """Returns the matrices in the repeated blocks or, without blocks, those of inner layers."""
+    weights = [p for p in infos if not is_embedding_or_vector(p)]
     blocks = _blocks(model)
     inside = [p for p in weights if not blocks.isdisjoint(_prefixes(p.name))]
-    # A few repeated parts on the side do not make a trunk.
+    # The blocks count as the model's trunk only if they hold at least half of its weights.
     if inside and 2 * len(inside) >= sum(not _is_in_head(p) for p in weights):
         ends = _unique_output(weights)
     else:
-        inside, ends = weights, _outputs(model, places, weights)
+        inside, ends = weights, _outputs(model, infos, weights)
     names = {p.name for p in inside if _is_matrix(p, stacks) and not _HEAD.fullmatch(p.label)}
     names -= {p.name for p in ends + _stem(weights)}
-    # A tied weight must be hidden in each of its places.
-    return {p.param for p in places} - {p.param for p in places if p.name not in names}
+    # A tied weight must be hidden everywhere that it is used.
+    return {p.param for p in infos} - {p.param for p in infos if p.name not in names}
 
 
 def _prefixes(name: str) -> Iterator[str]:
@@ -56,7 +58,7 @@ def _prefixes(name: str) -> Iterator[str]:
 
 
 def _blocks(model: nn.Module) -> set[str]:
-    """The prefixes of the numbered modules of several parts that are listed, or repeated."""
+    """Returns the prefixes of the blocks: numbered compound modules that are listed or repeated."""
     found = list(_numbered(model, ""))
     counts = Counter(kind for _, kind, _ in found)
     return {prefix for prefix, kind, listed in found if listed or counts[kind] > 1}
@@ -77,39 +79,39 @@ def _numbered(module: nn.Module, prefix: str) -> Iterator[tuple[str, str, bool]]
         yield from _numbered(child, f"{prefix}{name}.")
 
 
-def _is_matrix(place: Place, stacks: set[Tensor]) -> bool:
-    shape = place.param.shape
-    if re.search(r"(^|\.)patch_embed", place.name):  # some models have one in each stage
+def _is_matrix(info: ParamInfo, stacks: set[Tensor]) -> bool:
+    shape = info.param.shape
+    if re.search(r"(^|\.)patch_embed", info.name):  # some models have one in each stage
         return False
-    if place.is_conv:
+    if info.is_conv:
         # A depthwise filter sees one channel, and orthogonalising would mix unrelated ones.
-        depthwise = shape[1] == 1 and getattr(place.module, "groups", 1) > 1
-        return not depthwise and min(_widths(place)[1], shape[0], shape[1:].numel()) > 1
+        depthwise = shape[1] == 1 and getattr(info.module, "groups", 1) > 1
+        return not depthwise and min(_widths(info)[1], shape[0], shape[1:].numel()) > 1
     # Of any other tensor with more dimensions, we cannot tell which make the matrix.
-    return min(shape) > 1 if len(shape) == 2 else place.param in stacks
+    return min(shape) > 1 if len(shape) == 2 else info.param in stacks
 
 
-def _widths(place: Place) -> tuple[int, int]:
-    """How many features a layer reads, and how many it writes."""
-    rows, cols = place.param.shape[:2]
-    cols *= getattr(place.module, "groups", 1) if place.is_conv else 1
-    return (rows, cols) if place.has_inputs_first else (cols, rows)
+def _widths(info: ParamInfo) -> tuple[int, int]:
+    """Returns a layer's numbers of input and output features."""
+    rows, cols = info.param.shape[:2]
+    cols *= getattr(info.module, "groups", 1) if info.is_conv else 1
+    return (rows, cols) if info.has_inputs_first else (cols, rows)
 
 
-def _is_in_head(place: Place) -> bool:
-    return any(map(_HEAD.fullmatch, place.name.split(".")[:-1]))
+def _is_in_head(info: ParamInfo) -> bool:
+    return any(map(_HEAD.fullmatch, info.name.split(".")[:-1]))
 
 
-def _stem(weights: list[Place]) -> list[Place]:
-    """A first convolution that widens its input embeds pixels or samples."""
+def _stem(weights: list[ParamInfo]) -> list[ParamInfo]:
+    """Returns the first layer if it is a widening convolution, which embeds pixels or samples."""
     if len(weights) < 2 or not weights[0].is_conv:
         return []
     reads, writes = _widths(weights[0])
     return weights[:1] if reads < writes else []
 
 
-def _unique_output(weights: list[Place]) -> list[Place]:
-    """The last block may hold the output layer, which then has a width that nothing else has."""
+def _unique_output(weights: list[ParamInfo]) -> list[ParamInfo]:
+    """Returns the last layer if its output width is unique: an output layer in the last block."""
     *others, last = weights
     if not others or not (last.is_linear or last.is_conv):
         return []
@@ -117,8 +119,8 @@ def _unique_output(weights: list[Place]) -> list[Place]:
     return [] if _widths(last)[1] in widths else [last]
 
 
-def _outputs(model: nn.Module, places: list[Place], weights: list[Place]) -> list[Place]:
-    """The output layers of a model without blocks, which may itself be one block."""
+def _outputs(model: nn.Module, infos: list[ParamInfo], weights: list[ParamInfo]) -> list[ParamInfo]:
+    """Returns the output layers of a model without blocks, which may itself be one block."""
     layers = [p for p in weights if p.is_linear or p.is_conv]
     # A model's parts, such as an actor and a critic, may each end in one.
     parts = {p.name.partition(".")[0]: p for p in layers}
@@ -134,10 +136,10 @@ def _outputs(model: nn.Module, places: list[Place], weights: list[Place]) -> lis
         return outputs
     last = layers[-1]
     reads, writes = _widths(last)
-    tokens = {p.param.shape[0] for p in places if isinstance(p.module, nn.Embedding)}
+    tokens = {p.param.shape[0] for p in infos if isinstance(p.module, nn.Embedding)}
     named = _is_in_head(last) or any(map(_HEAD_IF_LAST.fullmatch, last.name.split(".")))
     # A block's last layer returns to a width that the block reads.
     ends = len(layers) > 1 and (writes not in read or (last.is_conv and writes < reads))
     if last.owner is model and isinstance(model, nn.Sequential):
-        ends = sum(p.param.ndim > 1 for p in places) > 1
+        ends = sum(p.param.ndim > 1 for p in infos) > 1
     return [*outputs, last] if named or ends or writes in tokens else outputs

@@ -1,4 +1,4 @@
-"""A model's parameters, each with the layer that holds it and the modules around that."""
+"""Lists a model's parameters, each with the layer that holds it and that layer's parent."""
 
 import re
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from dist_mars.compat import private
 
 
-class Place(NamedTuple):
-    """Where a parameter is found. A tied one has several."""
+class ParamInfo(NamedTuple):
+    """A parameter and where it is in the model. A tied parameter has several of these."""
 
     name: str
     param: Tensor
@@ -37,51 +37,50 @@ class Place(NamedTuple):
 
     @property
     def has_inputs_first(self) -> bool:
-        """torch's convolutions say whether they are transposed ones."""
-        return self.is_gpt2_linear or (
-            self.is_conv and getattr(self.module, "transposed", 0) is True
-        )
+        """Returns whether the layer stores its weight as (inputs, outputs, ...)."""
+        transposed_conv = self.is_conv and getattr(self.module, "transposed", 0) is True
+        return self.is_gpt2_linear or transposed_conv
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def unwrap(module: nn.Module) -> nn.Module:
     parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
     inner = module.get_submodule("module") if parallel else private.wrapped_module(module)
-    return module if inner is None else unwrapped(inner)
+    return module if inner is None else unwrap(inner)
 
 
 def children(module: nn.Module) -> dict[str, nn.Module]:
-    return {name: unwrapped(child) for name, child in module.named_children()}
+    return {name: unwrap(child) for name, child in module.named_children()}
 
 
-def places_in(
+def walk_params(
     module: nn.Module, prefix: str = "", parent: nn.Module | None = None
-) -> Iterator[Place]:
-    def place(path: str, param: Tensor, attribute: str) -> Place:
+) -> Iterator[ParamInfo]:
+    def describe(path: str, param: Tensor, attribute: str) -> ParamInfo:
         if attribute != "weight":
-            return Place(prefix + path, param, module, attribute, module)
+            return ParamInfo(prefix + path, param, module, attribute, module)
         label = prefix[:-1].rpartition(".")[2]
-        return Place(prefix + path, param, module, label, module if parent is None else parent)
+        return ParamInfo(prefix + path, param, module, label, module if parent is None else parent)
 
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        yield place(name, param, name)
+        yield describe(name, param, name)
     for name, child in children(module).items():
-        if isinstance(child, nn.ParameterList | nn.ParameterDict):  # as LoRA keeps its tables
+        if isinstance(child, nn.ParameterList | nn.ParameterDict):  # as LoRA keeps its embeddings
             for key, param in child.named_parameters(remove_duplicate=False):
-                yield place(f"{name}.{key}", param, name)
+                yield describe(f"{name}.{key}", param, name)
             continue
-        for found in places_in(child, f"{prefix}{name}.", module):
-            # What weight_norm and its like make a weight from stands for that weight.
+        for found in walk_params(child, f"{prefix}{name}.", module):
+            # The source tensor of a parametrization, such as weight_norm, counts as the weight.
             path = found.name.removeprefix(prefix)
             made = re.fullmatch(r"parametrizations\.(\w+)\.original\d*", path)
             is_source = made and not is_vector(found.param)
-            yield place(path, found.param, made[1]) if made and is_source else found
+            yield describe(path, found.param, made[1]) if made and is_source else found
 
 
 def is_vector(param: Tensor) -> bool:
-    """Also if it is shaped to broadcast."""
+    """Returns whether at most one dimension is above 1, as in a vector shaped to broadcast."""
     return sum(size > 1 for size in param.shape) < 2
 
 
 def is_a(module: nn.Module, pattern: str) -> bool:
-    """By name, so that no library is imported. FSDP2 swaps a module's class for a subclass."""
+    """Matches `pattern` against the module's class and its bases, without importing a library."""
     return any(re.search(pattern, f"{c.__module__}.{c.__name__}") for c in type(module).__mro__)
