@@ -1,4 +1,4 @@
-"""What help() says of the options and of the hook's flags, wherever they are taken."""
+"""The help() text of the options and of the DDP hook's flags, shared by several docstrings."""
 
 import textwrap
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ T = TypeVar("T")
 OPTIONS = {
     "lr": "the learning rate, as a number or a tensor of one element",
     "betas": "the decay of the first and of the second moment",
-    "eps": "added to the divisor",
+    "eps": "added to the denominator",
     "weight_decay": "a step shrinks the weights by lr * weight_decay",
     "gamma": "the strength of MARS's correction; 0 turns it off",
     "mars_type": "adamw, lion, adamax, or a matrix type: shampoo, muon, normuon",
@@ -56,19 +56,19 @@ FLAGS = {
 
 
 def documented(thing: T) -> T:
-    """Fills in a docstring's line that says {options}, {functional options} or {flags}."""
+    """Expands a docstring's line that says {options}, {functional options} or {flags}."""
     ours = {f"{name} (default {DEFAULTS[name]!r})": text for name, text in OPTIONS.items()}
     functional = dict(list(ours.items())[:-3])
     lists = {"{options}": ours, "{functional options}": functional, "{flags}": FLAGS}
     lines = (thing.__doc__ or "").splitlines()
     target: Any = thing
     target.__doc__ = "\n".join(
-        _listed(lists[line.strip()], line.partition("{")[0]) if line.strip() in lists else line
+        _format_list(lists[line.strip()], line.partition("{")[0]) if line.strip() in lists else line
         for line in lines
     )
     return thing
 
 
-def _listed(meanings: Mapping[str, str], indent: str) -> str:
+def _format_list(meanings: Mapping[str, str], indent: str) -> str:
     wrap = textwrap.TextWrapper(96, initial_indent=indent, subsequent_indent=indent + "    ")
     return "\n".join(wrap.fill(f"{name}: {text}.") for name, text in meanings.items())

@@ -1,4 +1,4 @@
-"""The options and their checks."""
+"""Declares the optimizer's options and validates their values."""
 
 import inspect
 import math
@@ -21,11 +21,11 @@ _DIFFERENTIABLE = (
     "betas", "eps", "weight_decay", "gamma", "lr_1d_factor", "betas_1d", "weight_decay_1d",
 )  # fmt: skip
 
-_DECIDE_ON_FOLDING = ("exact", "clip_threshold", "gamma", "mars_type", "optimize_1d")
+_LAST_GRAD_OPTIONS = ("exact", "clip_threshold", "gamma", "mars_type", "optimize_1d")
 
 
 class Options(NamedTuple):
-    """One group's options, in a form that TorchScript can hold. Pickles need new ones last."""
+    """One group's options, in a form that TorchScript can hold. Add new ones last, for pickles."""
 
     lr: float = 3e-3  # or, outside TorchScript, a 0-dim tensor
     betas: tuple[float, float] = (0.9, 0.99)
@@ -58,48 +58,48 @@ class Options(NamedTuple):
     transposed: bool = False
 
 
-# Those of Mars, which has three that a functional optimizer cannot have.
+# The defaults of Mars: those above, and three options that a functional optimizer cannot have.
 DEFAULTS = Options._field_defaults | dict.fromkeys(("capturable", "differentiable", "exact"), False)
 # The options that format 1 does not have, with their defaults. A group may lack them.
 LATER_OPTIONS = {key: DEFAULTS[key] for key in Options._fields[Options._fields.index("stacked") :]}
 
 
 def with_options(constructor: F) -> F:
-    """Puts every option where `constructor` has *args and **options, for help() and for binding."""
-    Argument, timms = inspect.Parameter, Options._fields.index("caution") + 1
+    """Replaces *args and **options in `constructor`'s signature with the actual options."""
+    Argument, num_positional = inspect.Parameter, Options._fields.index("caution") + 1
     own = inspect.signature(constructor).parameters.values()
     arguments = [a for a in own if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
     for i, (name, default) in enumerate(DEFAULTS.items()):
-        kind = Argument.POSITIONAL_OR_KEYWORD if i < timms else Argument.KEYWORD_ONLY
+        kind = Argument.POSITIONAL_OR_KEYWORD if i < num_positional else Argument.KEYWORD_ONLY
         arguments.append(Argument(name, kind, default=default))
     constructor.__signature__ = inspect.Signature(sorted(arguments, key=lambda a: a.kind))  # type: ignore[attr-defined]
     return constructor
 
 
 def read_options(group: Mapping[str, Any]) -> Options:
-    """A group's present options, checked. Tensors are read now, unless a step can take them."""
+    """Validates a group's options. Tensors become floats, unless a step can use the tensor."""
     values = LATER_OPTIONS | checked(group)
-    _check_folding(values)
+    _check_keep_last_grad(values)
     floats = as_floats({name: value for name, value in values.items() if name != "lr"})
     for name in "lr", *(_DIFFERENTIABLE if values.get("differentiable") else ()):
-        floats[name] = _each(values[name], lambda tensor: tensor.reshape(()))
+        floats[name] = _map_tensors(values[name], lambda tensor: tensor.reshape(()))
     return Options(*(floats[name] for name in Options._fields))
 
 
 def as_floats(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _each(value, lambda tensor: tensor.item()) for name, value in values.items()}
+    return {name: _map_tensors(value, lambda t: t.item()) for name, value in values.items()}
 
 
-def _each(value: Any, convert: Callable[[Tensor], Any]) -> Any:
+def _map_tensors(value: Any, convert: Callable[[Tensor], Any]) -> Any:
     if type(value) is tuple:
-        return tuple(_each(item, convert) for item in value)
+        return tuple(_map_tensors(item, convert) for item in value)
     return convert(value) if isinstance(value, Tensor) else value
 
 
 def checked_as_new(group: Mapping[str, Any]) -> dict[str, Any]:
-    """As in torch, only here is a negative rate refused: schedulers end on ones like -1e-20."""
+    """Validates a new group. As in torch, lr may go negative later: schedulers reach -1e-20."""
     values = checked(group)
-    _check_folding(values)
+    _check_keep_last_grad(values)
     if getattr(group["lr"], "is_cpu", True):
         _non_negative("lr", group["lr"])
     if values.get("cautious_decay") and not values["decoupled_weight_decay"]:
@@ -108,7 +108,7 @@ def checked_as_new(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked(group: Mapping[str, Any]) -> dict[str, Any]:
-    """The options in `group` as plain values or tensors. Raises ValueError for a bad one."""
+    """Returns the options in `group` as plain values or tensors, or raises ValueError."""
     values = {name: check(name, group[name]) for name, check in _CHECKS.items() if name in group}
     if values.get("fused") and values.get("foreach"):
         raise ValueError("`fused` and `foreach` cannot be `True` together.")
@@ -121,8 +121,8 @@ def checked(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def reader_of_last_grad(group: Mapping[str, Any]) -> str | None:
-    """The option that rules out keep_last_grad=False, if there is one."""
-    o = as_floats(checked({k: group.get(k, DEFAULTS[k]) for k in _DECIDE_ON_FOLDING}))
+    """Returns the option that rules out keep_last_grad=False, if there is one."""
+    o = as_floats(checked({k: group.get(k, DEFAULTS[k]) for k in _LAST_GRAD_OPTIONS}))
     if o["exact"]:
         return "exact=True"
     if o["clip_threshold"] is not None and o["clip_threshold"] < math.inf:
@@ -134,7 +134,7 @@ def reader_of_last_grad(group: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _check_folding(group: Mapping[str, Any]) -> None:
+def _check_keep_last_grad(group: Mapping[str, Any]) -> None:
     if not group.get("keep_last_grad", True) and (reader := reader_of_last_grad(group)):
         raise ValueError(
             f"keep_last_grad=False cannot be combined with {reader}. It needs clip_threshold=None, "
@@ -153,7 +153,7 @@ def refuse_for_part_of_model(group: Mapping[str, Any]) -> None:
 
 
 def _number(value: Any) -> float:
-    """NaN, which fails every range check, for anything that is not one real number."""
+    """Converts to a float. Anything but one real number gives NaN, which fails every check."""
     if type(value) is float:
         return value
     if isinstance(value, Tensor):
@@ -161,8 +161,8 @@ def _number(value: Any) -> float:
     return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
 
 
-def _live(value: Any, number: float) -> Any:
-    """A tensor is kept, so that a change in place is seen at the next step."""
+def _keep_tensor(value: Any, number: float) -> Any:
+    """Returns `number`, or `value` if it is a tensor, so that steps see in-place changes."""
     return value if isinstance(value, Tensor) else number
 
 
@@ -170,7 +170,7 @@ def _non_negative(name: str, value: Any) -> float:
     if not 0.0 <= (number := _number(value)) < math.inf:
         label = {"lr": "learning rate", "eps": "epsilon value"}.get(name, f"{name} value")
         raise ValueError(f"Invalid {label}: {value!r} ({name} must be a finite number >= 0)")
-    return _live(value, number)
+    return _keep_tensor(value, number)
 
 
 def _learning_rate(name: str, value: Any) -> float | Tensor:
@@ -180,13 +180,13 @@ def _learning_rate(name: str, value: Any) -> float | Tensor:
         return value
     if not math.isfinite(number := _number(value)):
         raise ValueError(f"Invalid learning rate: {value!r} ({name} must be a finite number)")
-    return _live(value, number)
+    return _keep_tensor(value, number)
 
 
 def _limit(name: str, value: Any) -> float:
     if not (number := _number(value)) > 0.0:
         raise ValueError(f"Invalid {name} value: {value!r} (must be above 0, or None for no limit)")
-    return _live(value, number)
+    return _keep_tensor(value, number)
 
 
 def _betas(name: str, value: Any) -> tuple[float, float]:
@@ -199,7 +199,7 @@ def _betas(name: str, value: Any) -> tuple[float, float]:
                 f"Invalid beta parameter at index {index}: {value[index]!r} "
                 f"({name} must lie in [0, 1))"
             )
-    return _live(value[0], first), _live(value[1], second)
+    return _keep_tensor(value[0], first), _keep_tensor(value[1], second)
 
 
 def _mars_type(name: str, value: Any) -> str:
@@ -211,13 +211,13 @@ def _mars_type(name: str, value: Any) -> str:
     return str(short)
 
 
-def _listed(value: Any) -> Any:
-    """A tensor or an array as Python's own values."""
+def _to_python(value: Any) -> Any:
+    """Converts a tensor or an array to Python values."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _flag(name: str, value: Any) -> bool:
-    if _listed(value) not in (True, False, [True], [False]):
+    if _to_python(value) not in (True, False, [True], [False]):
         raise ValueError(f"Invalid {name} value: {value!r} (must be True or False)")
     return bool(value)
 
@@ -227,7 +227,7 @@ def _is_count(value: Any, least: int) -> bool:
 
 
 def _split_sizes(name: str, value: Any) -> int | list[int]:
-    value = _listed(value)
+    value = _to_python(value)
     if _is_count(value, 1):
         return int(value)
     if not isinstance(value, Sequence) or not value or not all(_is_count(n, 1) for n in value):
@@ -248,7 +248,7 @@ def _ns_steps(name: str, value: Any) -> int:
 
 
 def _ns_coefficients(name: str, value: Any) -> tuple[float, ...]:
-    numbers = tuple(map(_number, value)) if isinstance(_listed(value), Sequence) else ()
+    numbers = tuple(map(_number, value)) if isinstance(_to_python(value), Sequence) else ()
     if len(numbers) != 3 or not all(map(math.isfinite, numbers)):
         raise ValueError(f"Invalid {name}: {value!r} (must be three finite numbers)")
     return numbers
@@ -265,37 +265,24 @@ def _optional(check: Any) -> Any:
     return lambda name, value: None if value is None else check(name, value)
 
 
-_CHECKS = {
+# Any option that is not listed is a flag. The order, that of DEFAULTS, reaches checkpoints.
+_CHECKS: dict[str, Callable[[str, Any], Any]] = dict.fromkeys(DEFAULTS, _flag) | {
     "lr": _learning_rate,
     "betas": _betas,
     "eps": _non_negative,
     "weight_decay": _non_negative,
     "gamma": _non_negative,
     "mars_type": _mars_type,
-    "optimize_1d": _flag,
     "lr_1d_factor": _non_negative,
     "betas_1d": _optional(_betas),
-    "caution": _flag,
     "weight_decay_1d": _optional(_non_negative),
     "clip_threshold": _optional(_limit),
-    "correct_first_step": _flag,
-    "amsgrad": _flag,
-    "maximize": _flag,
-    "decoupled_weight_decay": _flag,
     "max_grad_norm": _optional(_limit),
-    "skip_nonfinite": _flag,
     "foreach": _optional(_flag),
     "fused": _optional(_flag),
-    "capturable": _flag,
-    "differentiable": _flag,
     "state_dtype": _optional(_state_dtype),
-    "exact": _flag,
-    "stacked": _flag,
     "split_sizes": _optional(_split_sizes),
     "split_dim": _split_dim,
     "ns_steps": _ns_steps,
     "ns_coefficients": _ns_coefficients,
-    "cautious_decay": _flag,
-    "keep_last_grad": _flag,
-    "transposed": _flag,
 }
