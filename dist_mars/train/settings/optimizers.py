@@ -1,32 +1,21 @@
 """Which optimizer trains which parameters, and with which options."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dist_mars import Mars, param_groups, recipe
-from dist_mars.groups import Overrides
+from dist_mars import Mars, param_groups
 from dist_mars.train.errors import TrainError
 from dist_mars.train.settings.schema import MarsConfig, MuonConfig, OptimizerConfig
 
 Group = dict[str, Any]
-# The keys of `MarsConfig` that are no option of `Mars`.
-TRAINERS_KEYS = (
-    "kind",
-    "auto_groups",
-    "for_model",
-    "split_fused",
-    "decay_embeddings",
-    "embedding_mars_type",
-    "embedding_gamma",
-)
 
 
-@dataclass
-class OptimizerPlan:
+class OptimizerPlan(NamedTuple):
     """An optimizer not yet built, so that a strategy can shard or wrap it."""
 
     cls: Any
@@ -37,7 +26,7 @@ class OptimizerPlan:
 def _tables(model: nn.Module, with_head: bool) -> set[Tensor]:
     """What `param_groups` spares from decay or, `with_head`, from a matrix type. No vectors."""
     key, value = ("mars_type", "adamw") if with_head else ("weight_decay", 0)
-    spared = [group for group in _param_groups(model, "muon") if group.get(key) == value]
+    spared = [group for group in param_groups(model, "muon") if group.get(key) == value]
     return {p for group in spared for p in group["params"] if p.ndim >= 2}
 
 
@@ -45,26 +34,27 @@ def choose_groups(
     cfg: OptimizerConfig,
     model: nn.Module,
     tables: Callable[[nn.Module, bool], set[Tensor]] = _tables,
-    overrides: Overrides | None = None,
+    overrides: dict[str, Group] | None = None,
 ) -> list[Group]:
     """With names for parameters, as a checkpoint stores them."""
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
-    groups: list[Group]
-    if isinstance(cfg, MarsConfig):
-        groups = [{"params": list(names)}]
-        if cfg.auto_groups:
-            groups = _auto_groups(cfg, model, overrides)
-        for key in ("mars_type", "gamma"):
-            if (value := getattr(cfg, f"embedding_{key}")) is not None:
-                groups = _set_apart(groups, tables(model, True), **{key: value})
-    else:
-        hidden = set()
-        if isinstance(cfg, MuonConfig):
-            hidden = {p for p in names if p.ndim == 2} - tables(model, True)
-        groups = _set_apart([{"params": list(names)}], hidden, muon=True)
-        groups = _set_apart(groups, {p for p in names if p.ndim < 2}, weight_decay=0.0)
-    if not cfg.decay_embeddings:
-        groups = _set_apart(groups, tables(model, False), weight_decay=0.0)
+    groups: list[Group] = [{"params": list(names)}]
+    try:
+        if isinstance(cfg, MarsConfig):
+            if cfg.auto_groups:
+                groups = _auto_groups(cfg, model, overrides)
+            for key in ("mars_type", "gamma"):
+                if (value := getattr(cfg, f"embedding_{key}")) is not None:
+                    groups = _set_apart(groups, tables(model, True), **{key: value})
+        else:
+            if isinstance(cfg, MuonConfig):
+                hidden = {p for p in names if p.ndim == 2} - tables(model, True)
+                groups = _set_apart(groups, hidden, muon=True)
+            groups = _set_apart(groups, {p for p in names if p.ndim < 2}, weight_decay=0.0)
+        if not cfg.decay_embeddings:
+            groups = _set_apart(groups, tables(model, False), weight_decay=0.0)
+    except TypeError as error:  # a scripted model hides the kinds of its layers
+        raise TrainError(f"optimizer: {error}, or use optimizer=mars or adamw") from None
     return [{**group, "params": [names[p] for p in group["params"]]} for group in groups]
 
 
@@ -75,10 +65,9 @@ def plan_optimizers(
     params = dict(model.named_parameters())
     groups = [{**group, "params": [params[name] for name in group["params"]]} for group in named]
     if isinstance(cfg, MarsConfig):
-        options = {key: value for key, value in asdict(cfg).items() if key not in TRAINERS_KEYS}
-        options["state_dtype"] = low_precision(cfg.state_dtype)
+        options = _mars_options(cfg)
         if cfg.for_model:
-            groups = [g | {"keep_last_grad": recipe.needs_last_grad(options | g)} for g in groups]
+            groups = [_drop_last_grad(group, options) for group in groups]
         return [OptimizerPlan(Mars, groups, options)]
 
     shared = {"lr": cfg.lr, "weight_decay": cfg.weight_decay}
@@ -96,10 +85,11 @@ def plan_optimizers(
 def check_options(cfg: OptimizerConfig) -> None:
     """Lets the optimizers judge their own options, on a model of a few weights."""
     model = nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 3), nn.Linear(3, 2))
+    if isinstance(cfg, MarsConfig):  # only the ranks know whether their device has a fused kernel
+        cfg = replace(cfg, fused=None)
     try:
         for plan in plan_optimizers(cfg, model, choose_groups(cfg, model)):
-            # Whether a fused kernel exists depends on the device, which only the ranks know.
-            plan.cls(plan.groups, **{k: v for k, v in plan.options.items() if k != "fused"})
+            plan.cls(plan.groups, **plan.options)
     except ValueError as error:
         raise TrainError(f"optimizer: {error}") from None
 
@@ -108,21 +98,47 @@ def low_precision(name: str | None) -> torch.dtype | None:
     return None if name in (None, "float32") else getattr(torch, name)
 
 
-def _auto_groups(cfg: MarsConfig, model: nn.Module, overrides: Overrides | None) -> list[Group]:
-    # ZeRO deals out a group's tensors but not their names. The config decides on the others.
+def _mars_options(cfg: MarsConfig) -> dict[str, Any]:
+    accepted = inspect.signature(Mars).parameters
+    options = {key: value for key, value in asdict(cfg).items() if key in accepted}
+    return options | {"state_dtype": low_precision(cfg.state_dtype)}
+
+
+def _auto_groups(cfg: MarsConfig, model: nn.Module, overrides: Any) -> list[Group]:
+    """Returns the library's groups, without the options that the config decides."""
+    if cfg.for_model:
+        groups = _recipe_groups(cfg, model, overrides)
+    else:
+        groups = param_groups(model, cfg.mars_type, overrides=overrides)
+    # ZeRO partitions a group's tensors but not their names. `plan_optimizers` sets keep_last_grad.
     dropped = ["param_names", "weight_decay_1d", "keep_last_grad"]
     if cfg.decay_embeddings:
         dropped += ["weight_decay"]
     if not cfg.split_fused:
         dropped += ["split_sizes", "split_dim"]
-    if cfg.betas_1d is not None:
-        dropped += ["betas_1d"]
-    groups = _param_groups(model, cfg.mars_type, overrides)
-    if cfg.for_model:
-        groups = recipe.arguments(model, cfg.mars_type, overrides, {})["params"]
-        for hidden in (group for group in groups if group["gamma"]):
-            del hidden["gamma"], hidden["betas"]
     return [{key: value for key, value in g.items() if key not in dropped} for g in groups]
+
+
+def _recipe_groups(cfg: MarsConfig, model: nn.Module, overrides: Any) -> list[Group]:
+    """Returns the groups of `Mars.for_model`, with the options that differ from the config's."""
+    options = _mars_options(cfg)
+    defaults = Mars(model.parameters(), **options).defaults
+    # The config's betas and gamma are for the hidden matrices: the groups that have a gamma.
+    hidden = {key: options.pop(key) for key in ("betas", "gamma")}
+    groups = Mars.for_model(model, overrides=overrides, **options).param_groups
+    return [
+        {"params": group["params"]} | {k: group[k] for k in defaults if group[k] != defaults[k]}
+        for group in (g | hidden if g["gamma"] else g for g in groups)
+    ]
+
+
+def _drop_last_grad(group: Group, options: dict[str, Any]) -> Group:
+    """Returns the group with keep_last_grad=False, unless `Mars` refuses that for its options."""
+    try:
+        Mars([group | {"keep_last_grad": False}], **options)
+    except ValueError:
+        return group
+    return group | {"keep_last_grad": False}
 
 
 def _set_apart(groups: list[Group], tensors: set[Tensor], **options: Any) -> list[Group]:
@@ -134,12 +150,3 @@ def _set_apart(groups: list[Group], tensors: set[Tensor], **options: Any) -> lis
         if chosen := [p for p in group["params"] if p in tensors]:
             result.append({**group, **options, "params": chosen})
     return result
-
-
-def _param_groups(
-    model: nn.Module, mars_type: str, overrides: Overrides | None = None
-) -> list[Group]:
-    try:
-        return param_groups(model, mars_type, overrides=overrides)
-    except TypeError as error:
-        raise TrainError(f"optimizer: {error}, or use optimizer=mars or adamw") from None
