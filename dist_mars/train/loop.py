@@ -113,11 +113,10 @@ def _run_steps(
     must_stop: Callable[[], bool],
 ) -> None:
     """Between two rows the host runs ahead of the device, and reads nothing from it."""
-    host = replace(world, device=torch.device("cpu"))  # the step uploads its batch, without a wait
     unread: list[Outcome] = []
     began = time.perf_counter()
     for step in range(progress.step + 1, cfg.steps + 1):
-        batch = train_batch(corpus.train, cfg, host, step)
+        batch = train_batch(corpus.train, cfg, world, step)
         unread.append(train_step(strategy, batch, cfg, world, step))
         if metrics is not None:
             metrics.advance()
@@ -135,7 +134,7 @@ def _run_steps(
             row = _count(cfg, progress, outcome, seconds, strategy.peak_speed)
             newest = progress.step == step
             if newest and validating:
-                batches = val_batches(corpus.val, cfg, host)
+                batches = val_batches(corpus.val, cfg, world)
                 row["val_loss"] = validate(strategy.model, batches, cfg, world)
             trouble = _trouble(cfg, progress, row)
             patient = cfg.optimizer.skip_nonfinite and not (last and newest)

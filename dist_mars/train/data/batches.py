@@ -45,5 +45,5 @@ def _micro_batches(
             # Inside a long document, as in a prompt, the model must find this token to attend to.
             if stream.bos is not None and stream.bos not in window[:-1]:
                 window[0] = stream.bos
-        tokens = torch.from_numpy(np.stack(windows)).to(world.device)
+        tokens = torch.from_numpy(np.stack(windows))
         yield MicroBatch(tokens, len(piece) / len(starts))
