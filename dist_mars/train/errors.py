@@ -1,6 +1,5 @@
 """How the trainer tells its user that something is wrong."""
 
-import errno
 import os
 import re
 import sys
@@ -8,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from errno import EACCES, EEXIST, EISDIR, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, EPERM
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -19,6 +19,7 @@ tqdm.set_lock(threading.RLock())
 EXIT_REFUSED = 2
 # As if ended by SIGTERM: the work is not done, so a scheduler should run it again.
 EXIT_STOPPED = 143
+WRONG_PATH = {EACCES, EEXIST, EISDIR, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, EPERM}
 
 LESS_MEMORY = (
     "lower micro_batch_size or the model's sizes, or try model.activation_checkpointing=true "
@@ -69,16 +70,7 @@ class Console:
 
 def exit_status(error: TrainError | OSError) -> int:
     """A fault of the file system may pass, so it counts as a crash. A wrong path does not pass."""
-    wrong_path = (
-        FileExistsError,
-        FileNotFoundError,
-        IsADirectoryError,
-        NotADirectoryError,
-        PermissionError,
-    )
-    if isinstance(error, (TrainError, *wrong_path)):
-        return EXIT_REFUSED
-    return EXIT_REFUSED if error.errno in (errno.ENAMETOOLONG, errno.ELOOP) else 1
+    return EXIT_REFUSED if isinstance(error, TrainError) or error.errno in WRONG_PATH else 1
 
 
 def report(error: TrainError | OSError) -> int:
@@ -98,6 +90,10 @@ def explaining() -> Iterator[None]:
             if found := re.search(pattern, text):
                 raise TrainError(advice.format(found[0])) from None
         raise
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def warn(message: str) -> None:

@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from dist_mars.train.errors import TrainError
+
 
 @contextmanager
 def replacing(path: Path, partial: Path | None = None, mode: int = 0o666) -> Iterator[BinaryIO]:
@@ -38,13 +40,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def lock(path: Path, stack: ExitStack, wait: bool = True) -> bool:
+def lock(path: Path, stack: ExitStack, busy: str | None = None) -> bool:
     """Holds it until `stack` closes. False on a file system without locks, as clusters have."""
     try:
         # A soft lock would outlive a lost node. The file stays, since it marks a run folder.
-        stack.enter_context(FileLock(path, blocking=wait, preserve_lock_file=True))
+        stack.enter_context(FileLock(path, blocking=busy is None, preserve_lock_file=True))
+    except Timeout:
+        raise TrainError(busy) from None
     except OSError as error:
-        if isinstance(error, Timeout) or error.filename:
+        if error.filename:
             raise
         return False
     return True

@@ -69,7 +69,7 @@ def train(cfg: Config, world: World) -> Progress:
         run_dir = world.gather(claimed or Path())[0]
         cfg = replace(cfg, run_dir=str(run_dir))
 
-        checkpoints = Checkpoints(cfg, run_dir, fingerprint, strategy, world)
+        checkpoints = Checkpoints(cfg, fingerprint, strategy, world)
         progress = checkpoints.start()
         must_stop = stack.enter_context(stop_requests(cfg.timeout_seconds))
         chosen = summary(cfg, world, strategy, corpus, progress.step, checkpoints.source)
@@ -159,11 +159,7 @@ def _run_steps(
 
 
 def _count(
-    cfg: Config,
-    progress: Progress,
-    outcome: dict[str, float],
-    seconds: float,
-    peak_speed: float | None,
+    cfg: Config, progress: Progress, outcome: Row, seconds: float, peak: float | None
 ) -> Row:
     """Moves `progress` on by one step, and returns that step's row."""
     progress.step += 1
@@ -178,8 +174,8 @@ def _count(
         "tokens_per_second": round(tokens / seconds),
         "skipped_steps": progress.skipped_steps,
     }
-    if peak_speed is not None:
-        row["mfu"] = tokens / seconds / peak_speed
+    if peak is not None:
+        row["mfu"] = tokens / seconds / peak
     return row
 
 

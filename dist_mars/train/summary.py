@@ -40,10 +40,9 @@ def summary(
     }
     optimizer = strategy.local_optimizers[0]
     if isinstance(optimizer, Mars):
-        lines["optimizer"] = type(optimizer).__name__ + ", on rank 0's tensors" * (
-            strategy.name == "zero"
-        )
-        account = [table(lines), optimizer.summary()]
+        scope = ", on rank 0's tensors" if strategy.name == "zero" else ""
+        account = [table(lines | {"optimizer": type(optimizer).__name__ + scope})]
+        account.append(optimizer.summary())
     else:
         account = [table(lines | {"optimizer": f"torch's {cfg.optimizer.kind}"})]
     lines = {"run folder": str(cfg.run_dir)}

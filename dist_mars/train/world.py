@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from dist_mars.comm.agreement import raise_on_all_ranks
-from dist_mars.train.errors import TrainError, exit_status, explaining, leave, warn
+from dist_mars.train.errors import TrainError, exit_status, explaining, first_line, leave, warn
 from dist_mars.train.launchers import started_as_rank
 from dist_mars.train.settings.schema import Config
 
@@ -126,7 +126,7 @@ def join_world(cfg: Config) -> World:
             _choose_interface(dist.PrefixStore("addresses", store), rank, size)
     except dist.DistError as error:
         master = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise ConnectionError(f"the {size} ranks did not meet at {master}: {cause}") from None
     news = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     store = dist.PrefixStore("groups", store)

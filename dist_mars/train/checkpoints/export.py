@@ -18,6 +18,7 @@ from dist_mars.train.checkpoints.new_folder import new_folder
 from dist_mars.train.checkpoints.reader import Reader
 from dist_mars.train.errors import TrainError, explaining, report, warn
 from dist_mars.train.models.huggingface import byte_tokenizer, empty_lm, load_tokenizer
+from dist_mars.train.models.weights import tied_names
 from dist_mars.train.settings.schema import HFConfig
 from dist_mars.train.settings.stored import unflatten
 
@@ -44,7 +45,7 @@ def export(run: str, out: Path, tokenizer: str | None = None) -> int:
     """Returns the step that was exported."""
     folders = checkpoints_in(run, run)
     with new_folder(out) as scratch:
-        if not (newest := next(whole_checkpoints(folders), None)):
+        if not (newest := next(whole_checkpoints(folders, world=None), None)):
             raise TrainError(f"no checkpoint in {run} is whole")
         folder, manifest = newest
         config = unflatten(manifest.config)
@@ -109,10 +110,9 @@ def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str 
 
 def _trained(lm: Any, folder: Path) -> Any:
     """`lm` with the run's weights. transformers keeps tied weights apart if its files do."""
-    first: dict[Tensor, str] = {}
-    twins = {n: first.setdefault(p, n) for n, p in lm.named_parameters(remove_duplicate=False)}
+    twins = tied_names(lm)
     lm.load_state_dict({k.removeprefix("lm."): x for k, x in _weights(folder).items()}, assign=True)
-    if all(lm.get_parameter(a).equal(lm.get_parameter(b)) for a, b in twins.items() if a != b):
+    if all(lm.get_parameter(a).equal(lm.get_parameter(b)) for a, b in twins.items()):
         lm.load_state_dict({a: lm.get_parameter(b) for a, b in twins.items()}, False, assign=True)
     else:
         for part in (module for module in lm.modules() if hasattr(module, "tie_weights")):

@@ -6,8 +6,8 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from dist_mars.train.errors import TrainError, warn_once
 from dist_mars.train.files import replace_file
 from dist_mars.train.settings.schedule import last_held_step
 from dist_mars.train.settings.stored import completed, is_whole
+from dist_mars.train.world import World
 
 FORMAT_VERSION = 1
 NAME = re.compile(r"step-\d{8,}")
@@ -179,18 +180,14 @@ def checkpoints_in(path: str, what: str) -> list[Path]:
     raise TrainError(f"{what} {'holds no checkpoint' if folder.exists() else 'does not exist'}")
 
 
-def whole_checkpoints(
-    folders: list[Path],
-    rank: int = 0,
-    ranks: int = 1,
-    together: Callable[[], AbstractContextManager] = nullcontext,
-) -> Iterator[tuple[Path, Manifest]]:
+def whole_checkpoints(folders: list[Path], world: World | None) -> Iterator[tuple[Path, Manifest]]:
     """Warns of the others. Each rank reads a share of the files, and all reach one verdict."""
+    part, parts = (world.rank, world.size) if world else (0, 1)
     for folder in folders:
         try:
-            with together():
+            with world.together() if world else nullcontext():
                 manifest = Manifest.read(folder)
-                manifest.verify(folder, rank, ranks)
+                manifest.verify(folder, part, parts)
             yield folder, manifest
         except Damaged as damage:
             warn_once(f"{folder} is damaged: {damage}")

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from dist_mars.train.checkpoints.reader import Reader
 from dist_mars.train.errors import TrainError
-from dist_mars.train.models.weights import whole
+from dist_mars.train.models.weights import tied_names, whole
 from dist_mars.train.strategy import Strategy
 
 
@@ -67,10 +67,7 @@ def misfit(strategy: Strategy, reader: Reader) -> str | None:
 
 
 def load_weights(strategy: Strategy, reader: Reader) -> None:
-    first: dict[torch.Tensor, str] = {}
-    named = strategy.model.named_parameters(remove_duplicate=False)
-    twins = {name: first[p] for name, p in named if first.setdefault(p, name) != name}
-    weights = strategy.model.state_dict()
+    twins, weights = tied_names(strategy.model), strategy.model.state_dict()
     # Read apart, or one of two tied tensors would overwrite the other.
     weights.update({name: torch.empty_like(weights[name]) for name in twins})
     reader.load({"model": weights})

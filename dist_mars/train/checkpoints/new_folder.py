@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import Timeout
-
 from dist_mars.train.errors import TrainError
 from dist_mars.train.files import lock, sync
 
@@ -31,10 +29,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
     with ExitStack() as stack:
         scratch.mkdir(parents=True, exist_ok=True)
-        try:
-            lock(scratch / "lock", stack, wait=False)
-        except Timeout:
-            raise TrainError(f"another export is writing {out}") from None
+        lock(scratch / "lock", stack, busy=f"another export is writing {out}")
         try:
             undo()
             files.mkdir()

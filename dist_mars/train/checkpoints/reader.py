@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from dist_mars.train.checkpoints.manifest import FILE
-from dist_mars.train.errors import TrainError
+from dist_mars.train.errors import TrainError, first_line
 
 _RECORDS = "torch.distributed.checkpoint.metadata"
 _OTHERS = {
@@ -65,10 +65,8 @@ class Reader(dcp.FileSystemReader):
             cause = next(iter(error.failures.values()))[0]
             if isinstance(cause, OSError):
                 raise cause from None
-            first = str(cause).partition("\n")[0]
-            raise TrainError(
-                f"cannot load {self.folder}: {first:.200}; use another checkpoint"
-            ) from None
+            why = f"{first_line(cause):.200}; use another checkpoint"
+            raise TrainError(f"cannot load {self.folder}: {why}") from None
 
 
 class _Unpickler(pickle.Unpickler):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import Timeout
 
 from dist_mars.train.checkpoints.manifest import (
     NAME,
@@ -88,10 +87,7 @@ def claim(run_dir: Path, stack: ExitStack) -> None:
             f"{foreign[0]} was not written by a run, or is damaged, and this one would replace it; "
             "move it, or use another run_dir"
         )
-    try:
-        lock(run_dir / ".lock", stack, wait=False)
-    except Timeout:
-        raise TrainError(f"a run is using {run_dir}") from None
+    lock(run_dir / ".lock", stack, busy=f"a run is using {run_dir}")
     # Before anything is written: a save that was cut short may have filled the disk.
     remove_partial_checkpoints(run_dir / "checkpoints")
 

@@ -17,8 +17,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
+from dist_mars import param_groups
 from dist_mars.algorithm.preconditioners import is_elementwise
-from dist_mars.groups import choices
 from dist_mars.train.checkpoints.manifest import (
     Manifest,
     Progress,
@@ -52,11 +52,9 @@ Failure = OSError | TrainError
 class Checkpoints:
     """Every rank calls each method, in the same order."""
 
-    def __init__(
-        self, cfg: Config, run_dir: Path, data: str, strategy: Strategy, world: World
-    ) -> None:
+    def __init__(self, cfg: Config, data: str, strategy: Strategy, world: World) -> None:
         self._cfg, self._data, self._strategy, self._world = cfg, data, strategy, world
-        self._config, self._root = flatten(cfg), run_dir / "checkpoints"
+        self._config, self._root = flatten(cfg), Path(str(cfg.run_dir), "checkpoints")
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[Failure | None] | None = None
         self.source: Path | None = None  # the checkpoint that `start` loaded
@@ -146,8 +144,7 @@ class Checkpoints:
             return Reader(folder)
 
     def _whole(self, folders: list[Path]) -> Iterator[tuple[Path, Manifest]]:
-        world = self._world
-        return whole_checkpoints(world.gather(folders)[0], world.rank, world.size, world.together)
+        return whole_checkpoints(self._world.gather(folders)[0], self._world)
 
     def save(self, progress: Progress) -> None:
         """Returns as soon as the state has been copied."""
@@ -225,16 +222,14 @@ class Checkpoints:
 def _groups_when_absent(cfg: OptimizerConfig, model: nn.Module, reader: Reader) -> list[Group]:
     """For a checkpoint of version 0.1. Its state shows which tensors had the matrix rule."""
     overrides: dict[str, Group] = {}
-    if isinstance(cfg, MarsConfig) and not is_elementwise(cfg.mars_type):
+    if isinstance(cfg, MarsConfig) and cfg.auto_groups and not is_elementwise(cfg.mars_type):
+        decay = cfg.weight_decay
         keys = {key.removesuffix("_codes") for key in reader.metadata.state_dict_metadata}
-        usual = choices(model, cfg.mars_type, None) if cfg.auto_groups else ()
-        for choice in usual:
-            if (f"optimizer.{choice.name}.exp_avg_sq" in keys) == choice.hidden:
-                rule = "adamw" if choice.hidden else cfg.mars_type
-                overrides[glob.escape(choice.name)] = {
-                    "mars_type": rule,
-                    "weight_decay": cfg.weight_decay,
-                }
+        for group in param_groups(model, cfg.mars_type):
+            for name in group["param_names"]:
+                rule = "adamw" if f"optimizer.{name}.exp_avg_sq" in keys else cfg.mars_type
+                if rule != group["mars_type"]:
+                    overrides[glob.escape(name)] = {"mars_type": rule, "weight_decay": decay}
     return choose_groups(cfg, model, _tables_when_absent, overrides)
 
 

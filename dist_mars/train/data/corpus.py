@@ -101,9 +101,7 @@ def _open_text(
     paths = [source.path for source in sources] + own
     settings = tokenizer, data.encoding, data.text_field, *["bos"] * data.bos
     entry = cache_entry(cache_folder(data.cache_dir), paths, *settings)
-    note = once(
-        entry, lambda: _tokenize(sources, data, Tokenizer(tokenizer, data.bos), entry, progress)
-    )
+    note = once(entry, lambda: _tokenize(sources, data, tokenizer, entry, progress))
     for warning in note["warnings"]:
         warn_once(warning)
     _check_token(note["largest_in"], note["largest"], vocab_size)
@@ -112,8 +110,9 @@ def _open_text(
 
 
 def _tokenize(
-    sources: list[Source], data: DataConfig, tokenizer: Tokenizer, entry: Path, progress: bool
+    sources: list[Source], data: DataConfig, name: str, entry: Path, progress: bool
 ) -> dict[str, Any]:
+    tokenizer = Tokenizer(name, data.bos)
     count, largest, largest_in, filled = 0, 0, sources[0].path, set()
     with writing(entry) as out:
         for path, tokens in tokenizer.encode_files(sources, data, progress):

@@ -6,7 +6,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from dist_mars.train.errors import TrainError
+from dist_mars.train.errors import TrainError, first_line
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 BUFFER_BYTES = 1 << 18
@@ -33,7 +33,7 @@ def arrow_reading(path: str, form: str) -> Iterator[Any]:
     except (OSError, pyarrow.ArrowException) as error:
         if getattr(error, "errno", None):  # the file system's fault, which may pass
             raise
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         if "too much memory" in cause:
             cause = "its window is over 128 MiB; unpack it with zstd -d --long=31 --rm"
         raise TrainError(f"{path}: cannot be read as {form}: {cause}") from None

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import re
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,25 +49,18 @@ class TokenFile:
 class TokenStream:
     """Files read as one sequence, so that how the tokens were cut into files does not matter."""
 
-    def __init__(
-        self,
-        files: list[TokenFile],
-        start: int = 0,
-        stop: int | None = None,
-        bos: int | None = None,
-    ) -> None:
+    def __init__(self, files: list[TokenFile], bos: int | None = None) -> None:
         self._files, self.bos = files, bos
         self._edges = [0, *itertools.accumulate(file.count for file in files)]
-        self._start = start
-        self._stop = self._edges[-1] if stop is None else stop
+        self._start, self._stop = 0, self._edges[-1]
 
     def __len__(self) -> int:
         return self._stop - self._start
 
     def split(self, at: int) -> tuple["TokenStream", "TokenStream"]:
-        at += self._start
-        before, after = (self._start, at, self.bos), (at, self._stop, self.bos)
-        return TokenStream(self._files, *before), TokenStream(self._files, *after)
+        before, after = copy(self), copy(self)
+        before._stop = after._start = self._start + at
+        return before, after
 
     def read(self, start: int, count: int) -> np.ndarray:
         position, stop = self._start + start, self._start + start + count

@@ -35,6 +35,13 @@ def allocate(model: nn.Module, device: torch.device | str) -> None:
     model.load_state_dict({name: real[p] for name, p in named if p in real}, False, assign=True)
 
 
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """Maps each further name of a shared parameter to its first name."""
+    first = {param: name for name, param in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: first[param] for name, param in named if first[param] != name}
+
+
 def whole(param: Tensor) -> Tensor:
     """On the CPU. For a sharded parameter, every rank has to call this."""
     param = param.detach()

@@ -18,7 +18,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from dist_mars.train.errors import TrainError
+from dist_mars.train.errors import TrainError, first_line
 from dist_mars.train.settings.checks import check_config, choose_strategy, fsdp2_keys
 from dist_mars.train.settings.schema import KINDS, Config, CustomConfig
 from dist_mars.train.settings.stored import (
@@ -83,7 +83,7 @@ def load_config(
     except OmegaConfBaseException as error:
         if error.full_key == "model.tokenizer" and "${model.name}" in str(error):
             raise TrainError("without model.name, add model.tokenizer=bytes or another") from None
-        raise TrainError(f"{error.full_key or 'config'}: {_first_line(error)}") from None
+        raise TrainError(f"{error.full_key or 'config'}: {first_line(error)}") from None
     except HydraException as error:
         raise TrainError(_explain(error, quoted, folders)) from None
     except (OSError, ValueError, RecursionError) as error:
@@ -257,7 +257,7 @@ def _explain(error: HydraException, overrides: list[str], folders: list[Path]) -
     unknown = re.match(r"Could not override '(.+?)'", str(error))
     if not unknown:
         culprit = getattr(error, "override", None)
-        return f"cannot read {culprit or 'the overrides'}: {_first_line(error)}"
+        return f"cannot read {culprit or 'the overrides'}: {first_line(error)}"
     keys = _values(_compose(_choices_in(overrides), folders))
     if unknown[1] == "model._target_":
         return "model._target_ needs model=custom"
@@ -266,7 +266,3 @@ def _explain(error: HydraException, overrides: list[str], folders: list[Path]) -
     close = difflib.get_close_matches(unknown[1], [*keys, *GROUPS], n=1, cutoff=0.8)
     advice = f"did you mean {close[0]}?" if close else "--help lists the keys"
     return f"unknown key {unknown[1]}; {advice}"
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
