@@ -31,13 +31,14 @@ def publish(path: Path, title: str, rows: Rows) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".json").write_text(json.dumps({"title": title, "rows": rows}, indent=1))
     if "ms 25%" in rows[0]:
-        speeds = {row.get("Mbit/s") for row in rows}
-        (_plot_by_speed if len(speeds) > 1 else _plot)(path.with_suffix(".png"), title, rows)
+        by_speed = len({row.get("Mbit/s") for row in rows}) > 1
+        figure = Figure((8, 4.5 if by_speed else 1.3 + 0.3 * len(rows)), layout="constrained")
+        (_plot_by_speed if by_speed else _plot_bars)(figure.subplots(), rows)
+        figure.suptitle(title, fontsize=9)
+        figure.savefig(path.with_suffix(".png"), dpi=100)
 
 
-def _plot_by_speed(path: Path, title: str, rows: Rows) -> None:
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
+def _plot_by_speed(axes: Any, rows: Rows) -> None:
     for name in dict.fromkeys(row["contender"] for row in rows):
         points = [(row["Mbit/s"], row["ms"] / 1000) for row in rows if row["contender"] == name]
         axes.semilogx(*zip(*sorted(points)), "o-", label=name)
@@ -47,13 +48,10 @@ def _plot_by_speed(path: Path, title: str, rows: Rows) -> None:
     axes.set(xlabel="the link's Mbit/s", ylabel="seconds an iteration (median)", ylim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.suptitle(title, fontsize=9)
-    figure.savefig(path, dpi=100)
 
 
-def _plot(path: Path, title: str, rows: Rows) -> None:
-    figure = Figure(figsize=(8, 1.3 + 0.3 * len(rows)), layout="constrained")
-    axes, names = figure.subplots(), [row["contender"] for row in rows]
+def _plot_bars(axes: Any, rows: Rows) -> None:
+    names = [row["contender"] for row in rows]
     bars = axes.barh(
         names,
         [row["ms"] for row in rows],
@@ -64,5 +62,3 @@ def _plot(path: Path, title: str, rows: Rows) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel("milliseconds (median and quartiles)")
-    figure.suptitle(title, fontsize=9)
-    figure.savefig(path, dpi=100)

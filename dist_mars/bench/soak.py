@@ -147,10 +147,7 @@ def _kill_once(job: Job, step: int, chance: random.Random, aim_at_save: bool) ->
 def first_difference(one: Path, other: Path) -> str | None:
     """Compares two run folders' metrics, timings aside, and their newest checkpoints."""
     ours, theirs = _outcome(one), _outcome(other)
-    for key in sorted(ours.keys() | theirs.keys()):
-        if ours.get(key) != theirs.get(key):
-            return key
-    return None
+    return min((key for key in ours | theirs if ours.get(key) != theirs.get(key)), default=None)
 
 
 def read_checkpoint(run_dir: Path) -> dict[str, Any]:

@@ -47,12 +47,8 @@ def measure(shapes: Shapes, device: str, rounds: int, rivals: bool) -> tuple[rep
 
     peers = {ADAMW: adamw.step, CLIPPED_ADAMW: clipped_adamw, COPY: lambda: target.copy_(source)}
     others = contenders(rivals)
-    traffic = {
-        ADAMW: 28,
-        CLIPPED_ADAMW: 40,
-        **{n: other[1] for n, other in others.items()},
-        COPY: 8,
-    }
+    traffic = {ADAMW: 28, CLIPPED_ADAMW: 40} | {n: other[1] for n, other in others.items()}
+    traffic[COPY] = 8
     settle = torch.cuda.synchronize if device == "cuda" else lambda: None
     rows = {}
     # A GPU cannot hold everyone's state for a large model, so there they meet AdamW one by one.

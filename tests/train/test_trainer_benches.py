@@ -7,8 +7,8 @@ import torch
 from trainer_runs import tiny
 
 from dist_mars import Mars, cli, param_groups
+from dist_mars.bench.convergence import _parser
 from dist_mars.bench.convergence.arms import ARMS, Run
-from dist_mars.bench.convergence.command import _parser
 from dist_mars.bench.convergence.runs import set_adamw_beta1
 from dist_mars.bench.convergence.search import Point, Search
 from dist_mars.train.settings.config import load_config

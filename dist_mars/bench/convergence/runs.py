@@ -4,8 +4,11 @@ import json
 import multiprocessing
 import os
 import shutil
+import statistics
 import threading
+import time
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,13 +19,20 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dist_mars.bench.convergence.arms import ARMS, Run
 from dist_mars.bench.convergence.search import Curve, Point, Search, final_loss
-from dist_mars.bench.convergence.timing import step_seconds
+from dist_mars.train.data.batches import train_batch
+from dist_mars.train.data.corpus import load_corpus
 from dist_mars.train.errors import Diverged, TrainError
 from dist_mars.train.files import replace_file
-from dist_mars.train.loop import train
+from dist_mars.train.loop import train, uses_autocast
 from dist_mars.train.metrics import read_metrics
+from dist_mars.train.models.build import build_model
 from dist_mars.train.settings.config import flatten, load_config
+from dist_mars.train.settings.optimizers import choose_groups
+from dist_mars.train.step import read_outcomes, train_step
+from dist_mars.train.strategy import Strategy
 from dist_mars.train.world import World, join_world
+
+TIMED_STEPS = 60
 
 
 def load_finished(out: Path, searches: list[Search], extra: list[str]) -> dict[str, Curve]:
@@ -105,16 +115,12 @@ def set_adamw_beta1(beta1: float | None, optimizer: torch.optim.Optimizer, *_: A
 def _train(run: Run, extra: list[str], run_dir: Path) -> Curve:
     cfg = load_config([*run.overrides(extra), f"run_dir={run_dir}"])
     shutil.rmtree(run_dir, ignore_errors=True)
-    hook = register_optimizer_step_pre_hook(partial(set_adamw_beta1, ARMS[run.arm].adamw_beta1))
-    try:
+    hook = partial(set_adamw_beta1, ARMS[run.arm].adamw_beta1)
+    curve = []
+    with register_optimizer_step_pre_hook(hook), suppress(Diverged):
         if train(cfg, _world(cfg.device)).step < cfg.steps:
             raise KeyboardInterrupt
-        rows = read_metrics(run_dir)
-    except Diverged:
-        rows = []
-    finally:
-        hook.remove()
-    curve = [Point(row["step"], row["val_loss"]) for row in rows if "val_loss" in row]
+        curve = [Point(r["step"], r["val_loss"]) for r in read_metrics(run_dir) if "val_loss" in r]
     if any(point.loss is None for point in curve):
         curve = []
     replace_file(run_dir / "points.json", json.dumps(curve))
@@ -122,5 +128,24 @@ def _train(run: Run, extra: list[str], run_dir: Path) -> Curve:
 
 
 def _time(runs: list[Run], extra: list[str]) -> list[float]:
+    """Returns each run's median seconds a step. Runs alternate, as a machine's speed drifts."""
     configs = [load_config(run.overrides(extra)) for run in runs]
-    return step_seconds(configs, _world(configs[0].device))
+    world = _world(configs[0].device)
+    # CPU time leaves out the waits for a core that other work holds.
+    clock = time.process_time if world.device.type == "cpu" else time.perf_counter
+    arms = []
+    for cfg in configs:
+        cfg = replace(cfg, autocast=uses_autocast(cfg, world))
+        blueprint = build_model(cfg)
+        corpus = load_corpus(cfg.data, cfg.model, blueprint.vocab_size, False)
+        strategy = Strategy(cfg, blueprint, world)
+        strategy.build_optimizers(choose_groups(cfg.optimizer, strategy.model))
+        arms.append((cfg, corpus, strategy))
+    times: list[list[float]] = [[] for _ in arms]
+    for step in range(1, min(TIMED_STEPS, configs[0].steps) + 1):
+        for (cfg, corpus, strategy), own in zip(arms, times):
+            batch = train_batch(corpus.train, cfg, world, step)
+            began = clock()
+            read_outcomes([train_step(strategy, batch, cfg, world, step)], world)
+            own.append(clock() - began)
+    return [statistics.median(own) for own in times]
