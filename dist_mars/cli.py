@@ -1,4 +1,4 @@
-"""The `dist-mars` command."""
+"""The `dist-mars` command: dispatches to the trainer, the export and the benchmarks."""
 
 import importlib
 import sys

@@ -24,7 +24,7 @@ LOSSY = ("compress", "8-bit state")
 
 
 class Copies(nn.Module):
-    """Each one's gradient is its input."""
+    """A module of copied matrices, whose gradients are the inputs of its forward."""
 
     def __init__(self, matrices: list[Tensor]) -> None:
         super().__init__()

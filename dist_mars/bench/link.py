@@ -1,4 +1,4 @@
-"""A loopback of limited bandwidth, in a network namespace of the benchmark's own. Linux only."""
+"""Limits loopback's bandwidth, in a network namespace of the benchmark's own. Linux only."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ _INSIDE = "DIST_MARS_BENCH_NAMESPACE"
 
 
 def isolate(arguments: list[str]) -> None:
-    """Runs Python with `arguments` in a new namespace, and exits. In there, it returns."""
+    """Reruns Python with `arguments` in a new namespace and exits. Inside it, this returns."""
     if os.environ.get(_INSIDE):
         return
     if missing := [tool for tool in ("unshare", "ip", "tc") if not shutil.which(tool)]:

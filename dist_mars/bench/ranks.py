@@ -40,7 +40,7 @@ def _on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) -
 
 
 def on_new_ranks(work: Callable, args: argparse.Namespace) -> report.Rows:
-    """Rank 0's result of `work(args)`, on `args.ranks` new processes."""
+    """Runs `work(args)` on `args.ranks` new processes, and returns rank 0's result."""
     keep_on_loopback()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_on_rank, (work, args, folder), args.ranks)

@@ -1,4 +1,4 @@
-"""A benchmark's rows as a table, JSON and a plot."""
+"""Writes a benchmark's results as a table, JSON and a plot."""
 
 import json
 from pathlib import Path

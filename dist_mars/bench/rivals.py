@@ -1,4 +1,4 @@
-"""Other people's MARS and 8-bit AdamW, where they are installed."""
+"""Finds other libraries' MARS and 8-bit AdamW, where they are installed."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from typing import Any
 
 @functools.cache
 def timm_optim() -> Any:
-    """timm.optim, or None. It skips timm's models, which need a torchvision that fits torch."""
+    """Returns timm.optim, or None. It skips timm's models, which need a matching torchvision."""
     if "timm" in sys.modules:
         return importlib.import_module("timm.optim")
     spec = importlib.util.find_spec("timm")

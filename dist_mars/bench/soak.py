@@ -24,7 +24,7 @@ from dist_mars.train.errors import TrainError
 from dist_mars.train.metrics import read_metrics
 from dist_mars.train.settings.config import load_config
 
-# Dropout makes a lost random state show.
+# With dropout, a random state that a resume loses changes the result.
 SMALL_RUN = (
     "model.width=32 model.seq_len=32 model.dropout=0.1 batch_size=8 steps=600 "
     "eval.sequences=8 checkpoint.every=10"
@@ -47,14 +47,14 @@ class Job:
         return max((row["step"] for row in read_metrics(self.run_dir)), default=0)
 
     def saving(self) -> bool:
-        """Whether this start, and not an earlier one, has a checkpoint half written."""
+        """Returns whether this start, and not an earlier one, has a checkpoint half written."""
         with contextlib.suppress(FileNotFoundError):
             partial = self.run_dir.glob("checkpoints/*.partial")
             return any(folder.stat().st_mtime > self._started for folder in partial)
         return False
 
     def wait_until(self, reached: Callable[[], bool]) -> bool:
-        """False if the job finished first."""
+        """Waits until `reached()` is true. Returns False if the job finished first."""
         while self._process.poll() is None:
             if reached():
                 return True
@@ -126,8 +126,8 @@ def main(argv: list[str]) -> None:
 
 
 def _kill_once(job: Job, step: int, chance: random.Random, aim_at_save: bool) -> bool:
-    """Returns whether the kill left a checkpoint half written."""
-    # The last start's rows lie there until this one has resumed.
+    """Kills the job after `step`. Returns whether that left a checkpoint half written."""
+    # metrics.jsonl still holds the previous start's steps until this one has resumed.
     beyond = max(step, job.step() + 1)
     running = job.wait_until(lambda: job.step() >= beyond)
     ranks = job.ranks() if running else []
@@ -151,7 +151,7 @@ def first_difference(one: Path, other: Path) -> str | None:
 
 
 def read_checkpoint(run_dir: Path) -> dict[str, Any]:
-    """The newest checkpoint, as whole tensors."""
+    """Returns the newest checkpoint, as full tensors."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about loading in a single process, which is the point
         dcp_to_torch_save(complete_checkpoints(run_dir / "checkpoints")[0], f"{scratch}/whole.pt")

@@ -24,7 +24,7 @@ def weights_with_gradients(shapes: Shapes, device: str) -> list[Tensor]:
 
 
 def contenders(rivals: bool) -> dict[str, tuple[Callable[..., Any], int | None]]:
-    """Each one's class, and the bytes a parameter that its step reads and writes."""
+    """Returns each optimizer's class, and the bytes that its step moves for each parameter."""
     others = other_mars() | other_8_bit() if rivals else {}
     return {
         "dist_mars": (Mars, 44),
@@ -51,7 +51,7 @@ def measure(shapes: Shapes, device: str, rounds: int, rivals: bool) -> tuple[rep
     traffic[COPY] = 8
     settle = torch.cuda.synchronize if device == "cuda" else lambda: None
     rows = {}
-    # A GPU cannot hold everyone's state for a large model, so there they meet AdamW one by one.
+    # A GPU cannot hold all their states for a large model, so each is timed separately.
     for names in [[name] for name in others] if device == "cuda" else [list(others)]:
         jobs = peers | {n: others[n][0](params, 1e-4, weight_decay=0.01).step for n in names}
         seconds = timing.time_in_turn(jobs, rounds, settle)

@@ -33,7 +33,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def keep_freed_memory_mapped() -> bool:
-    """MALLOC_MMAP_MAX_=0 and a large MALLOC_TRIM_THRESHOLD_, set from inside the process.
+    """Stops glibc from returning freed memory to the system. Returns whether that worked.
 
     On a virtual machine, page faults can triple the time of a rival that allocates temporaries.
     """
@@ -56,7 +56,7 @@ def hardware(device: str) -> str:
 def time_in_turn(
     jobs: Mapping[str, Callable[[], Any]], rounds: int, settle: Callable[[], Any]
 ) -> dict[str, numpy.ndarray]:
-    """Seconds for each job in each round. `settle` waits for the device or the other ranks.
+    """Returns each job's seconds in each round. `settle` waits for the device or the ranks.
 
     A job that returns a float has timed itself.
     """
@@ -72,7 +72,7 @@ def time_in_turn(
 
 
 def summary(seconds: Mapping[str, numpy.ndarray], name: str, bases: list[str]) -> dict[str, Any]:
-    """The median and quartiles, and the median over rounds of the ratio to each of `bases`."""
+    """Returns the median and quartiles, and the median ratio to each of `bases`."""
     low, median, high = numpy.percentile(seconds[name] * 1000, [25, 50, 75]).tolist()
     ratios = {
         f"x {base}": float(numpy.median(seconds[name] / seconds[base]))

@@ -1,4 +1,4 @@
-"""`dist-mars train` as a module, for torchrun: `torchrun ... -m dist_mars.train [overrides]`."""
+"""Runs `dist-mars train` as a module: `torchrun ... -m dist_mars.train [overrides]`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""How the trainer tells its user that something is wrong."""
+"""The trainer's error types, exit statuses and warnings."""
 
 import os
 import re
@@ -25,7 +25,7 @@ LESS_MEMORY = (
     "lower micro_batch_size or the model's sizes, or try model.activation_checkpointing=true "
     "or strategy=fsdp2"
 )
-# By what torch, or ShardedMars, says.
+# Maps a pattern in an error of torch or ShardedMars to the message shown instead.
 ADVICE = {
     "Expected to have finished reduction|did not pass through DDP's hook": (
         "some parameters got no gradient; add model.find_unused_parameters=true"
@@ -42,15 +42,15 @@ ADVICE = {
 
 
 class TrainError(Exception):
-    """A fault that the user can mend. It is shown as one message, without a traceback."""
+    """An error that the user can fix. It is shown as one message, without a traceback."""
 
 
 class Diverged(TrainError):
-    """The loss or the gradient is no longer finite."""
+    """Raised when the loss or the gradient is no longer finite."""
 
 
 class Console:
-    """Drops what a stream cannot take. Ctrl-C also ends `tee`, and that must not stop the save."""
+    """A stream that ignores write errors. Ctrl-C also ends `tee`, and the save must go on."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -69,19 +69,19 @@ class Console:
 
 
 def exit_status(error: TrainError | OSError) -> int:
-    """A fault of the file system may pass, so it counts as a crash. A wrong path does not pass."""
+    """Returns 2 for the user's mistake, and 1 for a file system error that a retry may fix."""
     return EXIT_REFUSED if isinstance(error, TrainError) or error.errno in WRONG_PATH else 1
 
 
 def report(error: TrainError | OSError) -> int:
-    """Shows the error, and returns the exit status."""
+    """Prints the error, and returns the exit status."""
     print(f"error: {error}", file=sys.stderr)
     return exit_status(error)
 
 
 @contextmanager
-def explaining() -> Iterator[None]:
-    """Turns the errors of torch that the user can mend into one line."""
+def explain_errors() -> Iterator[None]:
+    """Turns the torch errors that the user can fix into a one-line `TrainError`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -101,17 +101,17 @@ def warn(message: str) -> None:
 
 
 def warn_once(message: str) -> None:
-    """For what every rank finds out: one speaks."""
+    """Warns on rank 0 only, for a problem that every rank detects."""
     if os.environ.get("RANK", "0") == "0":
         warn(message)
 
 
-def leave(message: str, status: int, linger: float = 0) -> NoReturn:
-    """The first rank of a node to fail speaks. The others share its cause, or lost it as a peer."""
+def exit_rank(message: str, status: int, linger: float = 0) -> NoReturn:
+    """Ends this rank. Only a node's first failure is printed, as the others follow from it."""
     if _is_first_failure():
         print(message, file=sys.stderr, flush=True)
     else:
-        time.sleep(1)  # once a rank has left, torchrun ends the one that is still speaking
+        time.sleep(1)  # once a rank exits, torchrun kills the one that is still printing
     time.sleep(linger)
     sys.stdout.flush()
     os._exit(status)  # an orderly exit would wait for threads that wait for dead peers

@@ -1,4 +1,4 @@
-"""Keeps a crash, or a second writer, from spoiling a file."""
+"""Atomic writes and file locks, so that neither a crash nor a second writer corrupts a file."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from dist_mars.train.errors import TrainError
 
 @contextmanager
 def replacing(path: Path, partial: Path | None = None, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """The file appears whole, or the old one stays. Until then it is called `partial`."""
+    """Yields a temporary file, `partial`, which atomically replaces `path` on success."""
     partial = partial or path.with_name(f"{path.name}.partial")
     try:
         partial.unlink(missing_ok=True)  # a link left there would be followed
@@ -32,7 +32,7 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def sync(path: Path) -> None:
-    """A file, or a folder's list of names."""
+    """Flushes a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -41,9 +41,11 @@ def sync(path: Path) -> None:
 
 
 def lock(path: Path, stack: ExitStack, busy: str | None = None) -> bool:
-    """Holds it until `stack` closes. False on a file system without locks, as clusters have."""
+    """Locks `path` until `stack` closes. Returns False if the file system has no locks.
+
+    If another process holds it, this waits, or raises `TrainError(busy)` if `busy` is given."""
     try:
-        # A soft lock would outlive a lost node. The file stays, since it marks a run folder.
+        # A SoftFileLock would outlive a crashed node. The file is kept, as it marks a run folder.
         stack.enter_context(FileLock(path, blocking=busy is None, preserve_lock_file=True))
     except Timeout:
         raise TrainError(busy) from None

@@ -1,4 +1,4 @@
-"""`dist-mars train`: checks the config and runs torchrun, or is a rank of a job already started."""
+"""Starts `dist-mars train`: runs torchrun, or joins a job that a launcher has already started."""
 
 import logging
 import os
@@ -19,8 +19,8 @@ from dist_mars.train.errors import (
     EXIT_STOPPED,
     Console,
     TrainError,
+    exit_rank,
     exit_status,
-    leave,
     report,
     warn_once,
 )
@@ -40,7 +40,7 @@ MULTIRUN = ("-m", "--multirun")
 
 
 def launch(args: list[str]) -> int:
-    """Returns the exit status."""
+    """Runs the command, and returns its exit status."""
     overrides = [arg for arg in args if arg not in HELP + MULTIRUN]
     multirun = any(arg in MULTIRUN for arg in args)
     try:
@@ -50,7 +50,7 @@ def launch(args: list[str]) -> int:
             return 0
         adopt_launcher()
         if started_as_rank():
-            return _be_a_rank(overrides, multirun)
+            return _run_rank(overrides, multirun)
         if multirun:
             return sweep.run(overrides, _start_ranks)
         return _start_ranks(run_config(overrides), overrides)
@@ -65,7 +65,7 @@ def _start_ranks(cfg: Config, overrides: list[str]) -> int:
     check_gpu_count(cfg, nproc)
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores() // nproc)),
-        # How long the ranks get to save after a signal, on the releases of torch that let us say.
+        # How long the ranks get to save after a signal, where torch supports this.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(round(cfg.timeout_seconds)),
     }
     # For this job alone: the next one of a sweep may need other values.
@@ -90,7 +90,7 @@ def _torchrun(nproc: int, overrides: list[str]) -> int:
             f"--log-dir={logs}",
         ]
         args = run.parse_args([*options, "-m", "dist_mars.train"])
-        # Kept from torchrun's parser, and from its templates, which turn `$$` into `$`.
+        # The overrides bypass torchrun's parser. Its templates turn `$$` into `$`, so escape `$`.
         args.training_script_args = [override.replace("$", "$$") for override in overrides]
         try:
             run.run(args)
@@ -107,7 +107,7 @@ def _torchrun(nproc: int, overrides: list[str]) -> int:
 
 
 def _loopback_store() -> dist.TCPStore:
-    """torchrun's own store listens on every interface, but it shares one that has its port."""
+    """Starts a store on loopback for torchrun to reuse. Its own listens on every interface."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -120,7 +120,7 @@ def _loopback_store() -> dist.TCPStore:
     )
 
 
-def _be_a_rank(overrides: list[str], multirun: bool) -> int:
+def _run_rank(overrides: list[str], multirun: bool) -> int:
     from dist_mars.train.loop import train  # the launcher need not wait for these imports
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the first step there is nothing to save
@@ -139,8 +139,8 @@ def _be_a_rank(overrides: list[str], multirun: bool) -> int:
             )
         progress = train(cfg, world)
     except (TrainError, OSError) as error:
-        leave(f"error: {error}", exit_status(error))
+        exit_rank(f"error: {error}", exit_status(error))
     except BaseException:  # torch's CheckpointException is no Exception
-        leave(traceback.format_exc(), 1)
+        exit_rank(traceback.format_exc(), 1)
     dist.destroy_process_group()
     return 0 if progress.step == cfg.steps else EXIT_STOPPED

@@ -1,4 +1,4 @@
-"""Tells whether this process is one of several that a launcher has started."""
+"""Detects whether torchrun, Slurm or MPI has started this process as one rank of a job."""
 
 import os
 
@@ -24,7 +24,7 @@ def started_as_rank() -> bool:
 
 
 def adopt_launcher() -> None:
-    """Sets torch's variables from another launcher's, or its copies would each train alone."""
+    """Sets torch's rank variables from another launcher's, so that its processes form one job."""
     if started_as_rank():
         return
     for rank, size, local in LAUNCHERS:

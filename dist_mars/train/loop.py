@@ -1,4 +1,4 @@
-"""A whole run, as one rank sees it."""
+"""The training loop: sets a run up on one rank, then steps, validates, logs and saves."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from dist_mars.train.checkpoints.run_folder import claim, new_run_dir, set_aside
 from dist_mars.train.checkpoints.store import Checkpoints
 from dist_mars.train.data.batches import train_batch, val_batches
 from dist_mars.train.data.corpus import Corpus, load_corpus
-from dist_mars.train.errors import Diverged, TrainError, explaining, warn
+from dist_mars.train.errors import Diverged, TrainError, explain_errors, warn
 from dist_mars.train.files import replace_file
 from dist_mars.train.metrics import Metrics, Row, plot_loss
 from dist_mars.train.models.build import build_model
@@ -28,11 +28,11 @@ from dist_mars.train.strategy import Strategy
 from dist_mars.train.summary import last_line, summary
 from dist_mars.train.world import World, ranks_on_this_node
 
-# What nodes may see differently. Their tokens are compared instead of the paths to them.
+# Keys that may differ between nodes. The data is compared by its tokens, not by its paths.
 PER_NODE = ("nproc", "data.path", "data.val_path", "data.cache_dir")
 
 
-@explaining()
+@explain_errors()
 def train(cfg: Config, world: World) -> Progress:
     """Trains until `cfg.steps` or until asked to stop, and returns how far it got."""
     with ExitStack() as stack:
@@ -40,30 +40,30 @@ def train(cfg: Config, world: World) -> Progress:
         # so that a refusal leaves none behind.
         given = Path(cfg.run_dir).expanduser().absolute() if cfg.run_dir is not None else None
         claimed = None
-        with world.together():
+        with world.raise_on_all_ranks():
             if world.rank == 0 and given is not None and given.exists():
                 claim(claimed := given, stack)
             elif world.rank == 0:  # before the corpus is tokenized, which may take hours
                 for key in ("init_from", "branch_from"):
                     if (origin := getattr(cfg, key)) is not None:
                         checkpoints_in(origin, f"{key}={origin}")
-        # What a stored run began on is not judged again. Its checkpoint tells if that has changed.
+        # A stored run's files are not checked again: its manifest shows if they have changed.
         resumed = stored_config(cfg.run_dir)
         stored = resumed or stored_config(cfg.branch_from) or {}
         paths = [stored.get("data.path"), stored.get("data.val_path")]
         known = bool(resumed) or paths == [cfg.data.path, cfg.data.val_path]
-        with world.together():
-            blueprint = build_model(cfg, judge=not stored and cfg.init_from is None)
+        with world.raise_on_all_ranks():
+            blueprint = build_model(cfg, strict=not stored and cfg.init_from is None)
             here = replace(cfg, nproc=ranks_on_this_node())
             check_fits(blueprint.model, blueprint.vocab_size, here, world.device, world.size)
-        with world.failing_at_once():
+        with world.abort_on_error():
             vocab_size, shown = blueprint.vocab_size, cfg.log.progress
-            corpus = load_corpus(cfg.data, cfg.model, vocab_size, shown, judge=not known)
+            corpus = load_corpus(cfg.data, cfg.model, vocab_size, shown, strict=not known)
             fingerprint = corpus.fingerprint()
             _check_ranks_agree(cfg, fingerprint, world)
         cfg = replace(cfg, autocast=uses_autocast(cfg, world))
         strategy = Strategy(cfg, blueprint, world)
-        with world.together():
+        with world.raise_on_all_ranks():
             if world.rank == 0 and claimed is None:
                 claim(claimed := given or new_run_dir().absolute(), stack)
         run_dir = world.gather(claimed or Path())[0]
@@ -74,7 +74,7 @@ def train(cfg: Config, world: World) -> Progress:
         must_stop = stack.enter_context(stop_requests(cfg.timeout_seconds))
         chosen = summary(cfg, world, strategy, corpus, progress.step, checkpoints.source)
         metrics = None
-        with world.together():
+        with world.raise_on_all_ranks():
             if world.rank == 0:
                 if cfg.log.progress:
                     print(chosen, flush=True)
@@ -93,7 +93,7 @@ def train(cfg: Config, world: World) -> Progress:
         if metrics is not None:
             metrics.close()
             plot_loss(run_dir)
-        # torchrun ends all ranks as soon as one leaves with an error, so leave together.
+        # torchrun ends all ranks as soon as one leaves with an error, so wait for all.
         world.gather(None)
     if failure:
         raise failure
@@ -112,7 +112,7 @@ def _run_steps(
     progress: Progress,
     must_stop: Callable[[], bool],
 ) -> None:
-    """Between two rows the host runs ahead of the device, and reads nothing from it."""
+    """Runs the remaining steps. It syncs with the device only to log, validate or save."""
     unread: list[Outcome] = []
     began = time.perf_counter()
     for step in range(progress.step + 1, cfg.steps + 1):
@@ -131,37 +131,37 @@ def _run_steps(
         outcomes, unread = read_outcomes(unread, world), []
         seconds = max(time.perf_counter() - began, 1e-9) / len(outcomes)  # never 0
         for outcome in outcomes:
-            row = _count(cfg, progress, outcome, seconds, strategy.peak_speed)
+            row = _count_step(cfg, progress, outcome, seconds, strategy.peak_speed)
             newest = progress.step == step
             if newest and validating:
                 batches = val_batches(corpus.val, cfg, world)
                 row["val_loss"] = validate(strategy.model, batches, cfg, world)
-            trouble = _trouble(cfg, progress, row)
-            patient = cfg.optimizer.skip_nonfinite and not (last and newest)
-            hopeless = not patient or progress.skipped_in_a_row >= cfg.max_skipped_in_a_row
+            divergence = _divergence(cfg, progress, row)
+            may_skip = cfg.optimizer.skip_nonfinite and not (last and newest)
+            fatal = not may_skip or progress.skipped_in_a_row >= cfg.max_skipped_in_a_row
             if metrics is not None and outcome["skipped"]:
                 warn(f"step {progress.step}: skipped an update, as the gradient held inf or NaN")
-            if metrics is not None and (newest or trouble or outcome["skipped"]):
+            if metrics is not None and (newest or divergence or outcome["skipped"]):
                 metrics.write(row, sync=saving and newest)
-            if trouble and hopeless:
+            if divergence and fatal:
                 raise Diverged(
-                    f"stopped at step {progress.step}, which is not saved: {trouble}. The run has "
-                    "probably diverged; try a lower optimizer.lr or a longer warm-up, in a new "
-                    "run_dir"
+                    f"stopped at step {progress.step}, which is not saved: {divergence}. The run "
+                    "has probably diverged; try a lower optimizer.lr or a longer warm-up, in a "
+                    "new run_dir"
                 )
         if metrics is not None and (failure := checkpoints.failure_so_far()):
             warn(f"{failure}; earlier checkpoints are kept")
-        if saving and not trouble:
+        if saving and not divergence:
             checkpoints.save(progress)
         if last:
             return
         began = time.perf_counter()
 
 
-def _count(
+def _count_step(
     cfg: Config, progress: Progress, outcome: Row, seconds: float, peak: float | None
 ) -> Row:
-    """Moves `progress` on by one step, and returns that step's row."""
+    """Advances `progress` by one step, and returns that step's metrics."""
     progress.step += 1
     progress.skipped_steps += bool(outcome["skipped"])
     progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if outcome["skipped"] else 0
@@ -183,8 +183,8 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _trouble(cfg: Config, progress: Progress, row: Row) -> str | None:
-    """Why the weights may be past saving, so that a save could evict the last good checkpoint."""
+def _divergence(cfg: Config, progress: Progress, row: Row) -> str | None:
+    """Returns why the run seems to have diverged, if it does. Such weights are not saved."""
     if progress.skipped_in_a_row >= min(2, cfg.max_skipped_in_a_row):
         return (
             f"the gradient held inf or NaN for {progress.skipped_in_a_row} steps in a row "

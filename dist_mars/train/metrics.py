@@ -1,4 +1,4 @@
-"""Rank 0's record of a run: the progress bar, metrics.jsonl, TensorBoard and loss.png."""
+"""Records a run on rank 0: the progress bar, metrics.jsonl, TensorBoard and loss.png."""
 
 import json
 import math
@@ -20,7 +20,7 @@ MAX_ROW_BYTES = 1 << 16
 
 
 def read_metrics(run_dir: Path) -> list[Row]:
-    """Leaves out a row that is damaged, as by a kill or a full disk."""
+    """Returns the records of metrics.jsonl, without those that a kill or a full disk damaged."""
     path = run_dir / "metrics.jsonl"
     if not path.is_file():
         return []
@@ -38,7 +38,7 @@ def read_metrics(run_dir: Path) -> list[Row]:
 
 class Metrics:
     def __init__(self, cfg: Config, run_dir: Path, start: int, source: Path) -> None:
-        """The rows up to step `start` come from the run folder `source`."""
+        """Starts the log with the records up to step `start` from the run folder `source`."""
         self._run_dir = run_dir
         self._path = run_dir / "metrics.jsonl"
         self._failing = False
@@ -111,7 +111,7 @@ def plot_loss(run_dir: Path) -> None:
 
 
 def draw(rows: list[Row]) -> Any:
-    """A figure of the losses, the rate and the gradient's norm."""
+    """Returns a figure of the losses, the learning rate and the gradient norm."""
     from matplotlib.figure import Figure
 
     def curve(key: str) -> tuple[list[int], list[float]]:
@@ -124,7 +124,7 @@ def draw(rows: list[Row]) -> Any:
     loss.plot(*curve("val_loss"), "o-", label="validation")
     loss.set(ylabel="loss (nats per token)")
     loss.legend()
-    # The fall of the first steps, or a spike, would flatten the rest, so they run off the top.
+    # Crop the first steps and any spikes from the y axis, as they would flatten the rest.
     losses = curve("loss")[1]
     if late := sorted(losses[len(losses) // 10 :]):
         ends = [losses[-1], *curve("val_loss")[1][-1:]]

@@ -1,4 +1,4 @@
-"""One training step, which leaves its results on the device, and one validation."""
+"""Runs one training step, whose results stay on the device, or one validation."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from dist_mars.train.world import World
 
 
 class Outcome(NamedTuple):
-    """The losses are this rank's shares."""
+    """The results of one step, on the device. The losses are this rank's shares of the total."""
 
     loss: Tensor
     aux_loss: Tensor | None
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 def train_step(
     strategy: Strategy, batch: list[MicroBatch], cfg: Config, world: World, step: int
 ) -> Outcome:
-    # Before backward, since that is where the hook steps.
+    # Set the learning rate before backward, since the comm hook may step there.
     for optimizer in strategy.optimizers:
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(cfg, step)
@@ -54,13 +54,13 @@ def train_step(
                 (loss * world.size).backward()  # the reduction divides by the number of ranks
         return total
 
-    mars: Any = strategy.guarding_optimizer
+    mars: Any = strategy.mars
     if mars is None:
         loss = closure()
         norm = _clip_and_step(strategy, cfg, world)
         skipped = ~norm.isfinite()
     elif getattr(cfg.optimizer, "exact", False):
-        # The norm does not show a fault of the first of the two gradients, so this has to wait.
+        # grad_norm covers only the second of the two gradients, so count skips, at a device sync.
         before = mars.skipped_steps
         loss = mars.step(closure)
         norm, skipped = mars.grad_norm, torch.tensor(mars.skipped_steps > before)
@@ -73,12 +73,12 @@ def train_step(
 
 
 def read_outcomes(outcomes: list[Outcome], world: World) -> list[dict[str, float]]:
-    """Waits for the device, once. Every rank gets the same numbers, and so takes the same turns."""
+    """Sums the outcomes over the ranks with one device sync, so that all ranks decide alike."""
     zero = torch.zeros((), device=world.device)
     parts = [zero if x is None else x.to(zero) for outcome in outcomes for x in outcome]
     table = torch.stack(parts).view(len(outcomes), -1)
     if world.rank > 0:
-        table[:, Outcome._fields.index("grad_norm")] = 0  # each rank has the whole of it
+        table[:, Outcome._fields.index("grad_norm")] = 0  # it is global already: count it once
     dist.all_reduce(table)
     return [
         {key: total for key, own, total in zip(Outcome._fields, outcome, row) if own is not None}
@@ -96,7 +96,7 @@ def validate(model: nn.Module, batches: Iterable[MicroBatch], cfg: Config, world
 
 
 def _clip_and_step(strategy: Strategy, cfg: Config, world: World) -> Tensor:
-    """For the optimizers that cannot clip and skip by themselves. Returns the gradient's norm."""
+    """Clips and steps for optimizers that cannot clip by themselves. Returns the gradient norm."""
     params = [p for p in strategy.model.parameters() if p.grad is not None]
     grads: list[Any] = [p.grad for p in params]
     if cfg.strategy.cpu_offload:  # NCCL cannot add up what is on the CPU
@@ -111,10 +111,10 @@ def _clip_and_step(strategy: Strategy, cfg: Config, world: World) -> Tensor:
     if isinstance(norm, DTensor):
         norm = norm.full_tensor()
     if cfg.optimizer.skip_nonfinite:
-        if cfg.optimizer.kind == "muon" and not norm.isfinite():  # only the host can skip torch's
+        if cfg.optimizer.kind == "muon" and not norm.isfinite():  # it ignores found_inf
             return norm
         for optimizer in strategy.local_optimizers:
-            # As a GradScaler does, so that the device skips and the host need not know.
+            # Set found_inf as a GradScaler does, so that the step is skipped without a sync.
             optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
     for optimizer in strategy.optimizers:
         optimizer.step()

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request that the loop answers between two steps."""
+"""Turns SIGTERM and Ctrl-C into a stop request, which the loop checks between steps."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ _PARENT = os.getppid()
 
 @contextmanager
 def stop_requests(timeout_seconds: float) -> Iterator[Callable[[], bool]]:
-    """Whether any rank was asked to stop. The hosts vote among themselves, so no GPU is awaited."""
+    """Yields a function that tells if any rank was signalled. It uses gloo, to avoid a GPU sync."""
     hosts = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
     received: list[int] = []
     previous = {

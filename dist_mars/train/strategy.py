@@ -1,4 +1,4 @@
-"""Spreads a model and its optimizer over the ranks, in the way that `strategy` names."""
+"""Distributes a model and its optimizer over the ranks, in the way that `strategy` names."""
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +21,7 @@ from dist_mars.train.world import World
 
 
 class Strategy:
-    """`model` has the plain parameter names. `wrapped` is the one to call in training."""
+    """A distributed model and its optimizers. Train `wrapped`; `model` has the plain names."""
 
     def __init__(self, cfg: Config, blueprint: Blueprint, world: World) -> None:
         self._cfg, self.name = cfg, cfg.strategy.name
@@ -32,7 +32,7 @@ class Strategy:
         if self.name != "fsdp2":
             model.to(world.device)
         blueprint.initialize(world.device)
-        # The tokens per second at which the GPUs would be at their peak. Unlike GPUs have none.
+        # The tokens per second at which the GPUs would be at their peak. None if they differ.
         self.peak_speed = None
         peak, *others = set(world.gather(peak_flops(world.device)))
         if peak and not others and (flops := flops_per_token(model, cfg, world.device)):
@@ -48,12 +48,12 @@ class Strategy:
             )
 
     def build_optimizers(self, groups: list[Group]) -> None:
-        """Call it once, when it is known whether the groups are a checkpoint's."""
+        """Builds the optimizers from new or stored groups. Call it once."""
         cfg, self.groups = self._cfg, groups
         self.optimizers = list(map(self._build, plan_optimizers(cfg.optimizer, self.model, groups)))
         # MARS clips and skips inside its step, unless ZeRO shows it only some of the tensors.
         first = self.optimizers[0]
-        self.guarding_optimizer = first if isinstance(first, (Mars, ShardedMars)) else None
+        self.mars = first if isinstance(first, (Mars, ShardedMars)) else None
         if isinstance(first, ShardedMars) and self.name != "sharded":
             first.register_ddp(
                 self.wrapped,
@@ -66,15 +66,15 @@ class Strategy:
 
     @property
     def local_optimizers(self) -> list[Optimizer]:
-        """The optimizers that hold this rank's state."""
+        """Returns the optimizers that hold this rank's state, without ZeRO's wrapper."""
         return [getattr(optimizer, "optim", optimizer) for optimizer in self.optimizers]
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager:
-        # FSDP2 reduces after every pass: holding back would keep whole gradients on each rank.
+        # FSDP2 reduces after every pass: no_sync would keep full gradients on each rank.
         return self.wrapped.no_sync() if more_to_come and self.name != "fsdp2" else nullcontext()
 
     def _build(self, plan: OptimizerPlan) -> Optimizer:
-        if self.name != "zero":  # which would deal out a group's tensors, but not their names
+        if self.name != "zero":  # ZeRO partitions a group's tensors, but not their names
             names = {p: name for name, p in self.model.named_parameters()}
             groups = [g | {"param_names": [names[p] for p in g["params"]]} for g in plan.groups]
             cls = ShardedMars if self.name.startswith("sharded") else plan.cls

@@ -1,4 +1,4 @@
-"""What the trainer chose, as it is printed before the first step, and how the run ended."""
+"""Formats what a run prints: its set-up before the first step, and its result after the last."""
 
 from pathlib import Path
 
@@ -54,7 +54,7 @@ def summary(
 
 
 def last_line(cfg: Config, step: int, row: Row) -> str:
-    """`row` is the last that was logged."""
+    """Returns the run's closing message, given the last metrics that were logged."""
     keys = [key for key in ("loss", "aux_loss", "val_loss") if row.get(key) is not None]
     losses = ", ".join(f"{key} {row[key]:.4f}" for key in keys)
     losses = losses and f" at {losses}"

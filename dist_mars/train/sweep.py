@@ -1,4 +1,4 @@
-"""`--multirun`: a job for each combination of values, one after another, and a table of them."""
+"""Runs `--multirun`: a job for each combination of values, in sequence, then a table of results."""
 
 import itertools
 import math
@@ -35,7 +35,7 @@ class Job:
 
 
 def run(overrides: list[str], start: Callable[[Config, list[str]], int]) -> int:
-    """`start` runs one job and returns its exit status."""
+    """Runs the sweep and returns its exit status. `start` runs one job and returns that job's."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
 
     jobs = _check_jobs(overrides)
@@ -64,12 +64,12 @@ def run(overrides: list[str], start: Callable[[Config, list[str]], int]) -> int:
         print(f"\n{_table(jobs)}", file=console, flush=True)
     if stopped and root:
         print(f"to go on, add run_dir={root}", file=console, flush=True)
-    # A crash goes before a refusal, because only a crash is worth another try.
+    # A crash (1) takes priority over a refusal (2), because only a crash is worth a retry.
     return stopped or min((job.status for job in jobs if job.status), default=0)
 
 
 def expand(overrides: list[str]) -> dict[str, list[str]]:
-    """The overrides of each job, by a name that is made of those that are swept."""
+    """Returns each job's overrides, under a name made of those that are swept."""
     folders = [b for a, b in itertools.pairwise(overrides) if a in ("--config-dir", "-cd")]
     folders += [a.partition("=")[2] for a in overrides if a.startswith(("--config-dir=", "-cd="))]
     last = {override.partition("=")[0]: i for i, override in enumerate(overrides)}
@@ -89,7 +89,7 @@ def expand(overrides: list[str]) -> dict[str, list[str]]:
 
 
 def _choices(override: str, config_dirs: list[str]) -> list[str] | None:
-    """One override for each value of a sweep, or None if this is no sweep."""
+    """Returns one override for each value of a sweep, or None if `override` is no sweep."""
     key, _, value = override.partition("=")
     is_path = key.lstrip("+") in TEXT_KEYS
     if is_path and not re.fullmatch(r"choice\(.*\)", value):
@@ -97,7 +97,7 @@ def _choices(override: str, config_dirs: list[str]) -> list[str] | None:
     try:
         parsed = OverridesParser.create().parse_override(override)
     except HydraException:
-        return None  # load_config knows it, or explains what is wrong
+        return None  # load_config accepts it, or explains what is wrong
     if not parsed.is_sweep_override():
         return None
     try:
@@ -122,7 +122,7 @@ def _values(sweep: Override, is_path: bool, config_dirs: list[str]) -> list[str]
 
 
 def _check_jobs(overrides: list[str]) -> list[Job]:
-    """Tells of every impossible mix now, not hours later, and leaves the other jobs to run."""
+    """Loads every job's config, to report bad ones now and not hours later. The rest still run."""
     jobs = [Job(name, own) for name, own in expand(overrides).items()]
     refusals = {}
     for job in jobs:
@@ -138,7 +138,7 @@ def _check_jobs(overrides: list[str]) -> list[Job]:
 
 
 def _folder_name(job: str) -> str:
-    """Values name a folder, not a number, so that a sweep that has grown still finds its runs."""
+    """Names a job's folder by its values, so that an extended sweep still finds its runs."""
     name = quote(job, safe="=,+", errors="surrogateescape")
     if len(name) <= MAX_NAME:
         return name

@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the few ways in which they talk."""
+"""Joins the job's process group, and picks this rank's device and network interface."""
 
 import json
 import os
@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from dist_mars.comm.agreement import raise_on_all_ranks
-from dist_mars.train.errors import TrainError, exit_status, explaining, first_line, leave, warn
+from dist_mars.train.errors import TrainError, exit_rank, exit_status, explain_errors, warn
 from dist_mars.train.launchers import started_as_rank
 from dist_mars.train.settings.schema import Config
 
@@ -33,7 +33,7 @@ class World:
     device: torch.device
     # Checkpoints are written by a thread, whose collectives must not mix with the step's.
     background: dist.ProcessGroup | None
-    news: dist.Store | None = None  # for a job that no single torchrun speaks for
+    error_store: dist.Store | None = None  # passes an error between the nodes, if there are several
 
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -41,16 +41,16 @@ class World:
         return values
 
     @contextmanager
-    def together(self, group: Any = None) -> Iterator[None]:
-        """For work without collectives: if it fails on one rank, it fails on all."""
+    def raise_on_all_ranks(self, group: Any = None) -> Iterator[None]:
+        """Raises on every rank if the block fails on one. The block must have no collectives."""
         group = group or dist.group.WORLD
-        with raise_on_all_ranks([group], relayed=(TrainError, OSError)), explaining():
+        with raise_on_all_ranks([group], relayed=(TrainError, OSError)), explain_errors():
             yield
 
     @contextmanager
-    def failing_at_once(self) -> Iterator[None]:
-        """For work that may take hours: the first error ends every rank, with its cause."""
-        if (news := self.news) is None:
+    def abort_on_error(self) -> Iterator[None]:
+        """Ends every rank as soon as the block fails on one, for work that may take hours."""
+        if (error_store := self.error_store) is None:
             yield
             return
         done = threading.Event()
@@ -58,9 +58,9 @@ class World:
         def listen() -> None:
             with suppress(dist.DistError):
                 while not done.wait(POLL_SECONDS):
-                    if news.check(["failure"]):
-                        message, status = json.loads(news.get("failure"))
-                        leave(message, status, linger=3 * POLL_SECONDS)
+                    if error_store.check(["failure"]):
+                        message, status = json.loads(error_store.get("failure"))
+                        exit_rank(message, status, linger=3 * POLL_SECONDS)
 
         listener = threading.Thread(target=listen, daemon=True)
         listener.start()
@@ -68,8 +68,8 @@ class World:
             yield
         except (TrainError, OSError) as error:
             where = f"on rank {self.rank} ({socket.gethostname()})"
-            news.set("failure", json.dumps([f"error: {where}: {error}", exit_status(error)]))
-            listener.join()  # it leaves, once the others have had time to hear
+            error_store.set("failure", json.dumps([f"error: {where}: {error}", exit_status(error)]))
+            listener.join()  # it exits, once the other ranks have had time to read the error
             raise
         finally:
             done.set()
@@ -99,7 +99,7 @@ def keep_on_loopback() -> None:
 
 
 def ranks_on_this_node() -> int | None:
-    """torchrun tells. A scheduler may not."""
+    """Returns LOCAL_WORLD_SIZE, or None if the launcher did not set it."""
     return _number("LOCAL_WORLD_SIZE", default=0) or None
 
 
@@ -126,16 +126,16 @@ def join_world(cfg: Config) -> World:
             _choose_interface(dist.PrefixStore("addresses", store), rank, size)
     except dist.DistError as error:
         master = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        cause = first_line(error)
+        cause = str(error).partition("\n")[0]
         raise ConnectionError(f"the {size} ranks did not meet at {master}: {cause}") from None
-    news = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    error_store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     store = dist.PrefixStore("groups", store)
     gpu = device if backend == "nccl" else None  # from torch 2.15, NCCL ignores set_device
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=gpu
     )
     background: Any = dist.new_group(backend="gloo", timeout=timeout)
-    return World(rank, size, device, background, None if one_node else news)
+    return World(rank, size, device, background, None if one_node else error_store)
 
 
 def _number(variable: str, default: int = 0) -> int:
@@ -161,7 +161,9 @@ def _job_store(timeout: timedelta) -> dist.Store:
 
 
 def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
-    """gloo's own choice is the address of the host's name, which Debian makes 127.0.1.1."""
+    """Sets GLOO_SOCKET_IFNAME to the interface that reaches the other nodes.
+
+    gloo would use the address of the host's name, which Debian sets to 127.0.1.1."""
     address = _address_towards(os.environ["MASTER_ADDR"])
     store.set(str(rank), json.dumps([address, _unknown_interface(rank)]))
     addresses, faults = zip(*map(json.loads, store.multi_get(list(map(str, range(size))))))
@@ -185,7 +187,7 @@ def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
 
 
 def _unknown_interface(rank: int) -> str | None:
-    """gloo would end with a traceback here, and leave the other nodes waiting."""
+    """Returns an error message if GLOO_SOCKET_IFNAME names an interface that this node lacks."""
     chosen, found = os.environ.get("GLOO_SOCKET_IFNAME", ""), sorted(psutil.net_if_addrs())
     if set(chosen.split(",")) <= {*found, ""}:
         return None
@@ -193,7 +195,7 @@ def _unknown_interface(rank: int) -> str | None:
 
 
 def _address_towards(host: str) -> str | None:
-    """This node's end of its route to `host`, unless that is on loopback."""
+    """Returns this node's address on its route to `host`, or None if that is loopback."""
     routes = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     for family, kind, _, _, target in sorted(routes):  # IPv4 first, which gloo prefers
         with suppress(OSError), socket.socket(family, kind) as probe:
@@ -204,7 +206,7 @@ def _address_towards(host: str) -> str | None:
 
 
 def _use_own_triton_cache(rank: int) -> None:
-    """Triton's default is in the home folder, where ranks that compile at once race over NFS."""
+    """Gives this rank its own Triton cache, since ranks that share one race over NFS."""
     if os.environ.get("TRITON_CACHE_DIR") or os.environ.get("TRITON_HOME"):
         return
     folder = Path(tempfile.gettempdir(), f"dist-mars-triton-{os.getuid()}")
@@ -214,7 +216,7 @@ def _use_own_triton_cache(rank: int) -> None:
 
 
 def _can_hold_code(folder: Path) -> bool:
-    """Triton loads libraries from its cache, so nobody else may write there."""
+    """Returns whether `folder` is private and allows execution, as Triton loads code from it."""
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.lstat()

@@ -492,7 +492,7 @@ def test_a_warm_cache_may_be_read_only(load, monkeypatch, name, content):
 
 def test_what_a_killed_rank_left_in_the_cache_is_removed(tmp_path):
     (leftover := tmp_path / "key.0123.partial").touch()
-    assert cache.once(tmp_path / "key.tokens", lambda: [leftover.exists()]) == [False]
+    assert cache.cached(tmp_path / "key.tokens", lambda: [leftover.exists()]) == [False]
 
 
 def test_only_the_rank_that_tokenizes_shows_a_bar(load, capsys, monkeypatch):
@@ -526,7 +526,7 @@ def test_memory_is_flat_at_many_times_the_size(tmp_path, suffix, times, growth):
         path.write_bytes(large(suffix, size))
         tracemalloc.start()
         data = DataConfig(str(path), None, 0.05, None, tmp_path)
-        load_corpus(data, ModelConfig("", "bytes", 2), 2**16).fingerprint()
+        load_corpus(data, ModelConfig("", "bytes", 2), 2**16, True).fingerprint()
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < growth * peaks[1]

@@ -1,4 +1,4 @@
-"""What the study compares, as overrides for the trainer."""
+"""The optimizers (arms) and models that the study compares, as overrides for the trainer."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Arm:
     overrides: str  # may hold {beta1}, and {nesterov} for the gamma that gives Nesterov momentum
     gpt: tuple[float, float]  # the rate and beta1 at which the search starts on this model
-    llama: tuple[float, float] | None = None  # on both, if they differ
-    # If set, what takes AdamW keeps this beta1, and the search moves only the matrices'.
+    llama: tuple[float, float] | None = None  # the same for both Llamas, if it differs
+    # If set, the AdamW groups keep this beta1, and the search changes only that of the matrices.
     adamw_beta1: float | None = None
 
     def start(self, model: str) -> tuple[float, float]:
@@ -17,7 +17,7 @@ class Arm:
 
 
 def _nesterov(overrides: str) -> Arm:
-    """Nesterov momentum wants a short memory and the embeddings a long one, so they get two."""
+    """Returns an arm with Nesterov momentum. Its embeddings keep a higher beta1 of their own."""
     return Arm(overrides, (0.032, 0.8), (0.016, 0.8), adamw_beta1=0.95)
 
 
@@ -71,7 +71,7 @@ class Run:
 
     @property
     def key(self) -> str:
-        """What the results call this arm on this model."""
+        """Returns the name of this arm and model in the results."""
         return self.arm if self.model == "gpt" else f"{self.model}-{self.arm}"
 
     @property

@@ -1,4 +1,4 @@
-"""The study's results as JSON, a table and a plot."""
+"""Formats the study's results as JSON, a table and a plot."""
 
 import math
 import statistics

@@ -75,7 +75,7 @@ def run_missing(
 
 
 def time_steps(out: Path, runs: list[Run], extra: list[str]) -> dict[str, float]:
-    """Seconds a step, by arm. A new arm has all timed again, so that they can be compared."""
+    """Returns each arm's seconds a step. If one is new, all are timed again, to be comparable."""
     path = out / "step_seconds.json"
     seconds: dict[str, float] = json.loads(path.read_text()) if path.exists() else {}
     if any(run.key not in seconds for run in runs):
@@ -100,12 +100,12 @@ def _start_worker() -> None:
 
 @cache
 def _world(device: str) -> World:
-    """A process can join only once."""
+    """Joins a one-rank job, which a process can do only once."""
     return join_world(load_config([f"device={device}"]))
 
 
 def set_adamw_beta1(beta1: float | None, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A hook before each step, since the trainer gives all groups the same betas."""
+    """Sets beta1 of the AdamW groups before a step, as the config has one `betas` for all."""
     for group in optimizer.param_groups:
         if beta1 is not None and "betas" in group and group.get("mars_type", "adamw") == "adamw":
             for key in group.keys() & {"betas", "betas_1d"}:

@@ -1,4 +1,4 @@
-"""The search that every arm gets: from neighbour to neighbour, until none is better."""
+"""Tunes an arm's learning rate and beta1 on a grid, until no neighbour is better."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class Search:
     seeds: int
 
     def plan(self, done: dict[str, Curve]) -> tuple[list[Run], list[Run]]:
-        """The tuning runs and the final runs, as far as the finished ones decide them."""
+        """Returns the tuning runs and the final runs, as far as the finished ones decide them."""
         if self.rates == 1 and not self.tune_beta1:
             return [], self._finals(self.start)
         tuning = [self.start]
@@ -40,7 +40,7 @@ class Search:
         return tuning, []
 
     def _finals(self, best: Run) -> list[Run]:
-        """New seeds: the one that picked the settings would flatter them."""
+        """Returns the best run with new seeds, since the tuning seed would flatter it."""
         return [replace(best, seed=best.seed + 1 + n) for n in range(self.seeds)]
 
     def _candidates(self, best: Run, tuning: list[Run]) -> list[Run]:
@@ -56,6 +56,6 @@ class Search:
             betas = {factor: round(1 - (1 - best.beta1) * factor, 9) for factor in (2, 0.5)}
             runs += [replace(best, beta1=beta1) for beta1 in betas.values()]
             if self.rates > 1:
-                # A shorter memory bears a higher rate, so the best often lies along this diagonal.
+                # A lower beta1 allows a higher learning rate, so the best is often on a diagonal.
                 runs += [replace(best, lr=best.lr * f, beta1=beta1) for f, beta1 in betas.items()]
         return [run for run in runs if 0 <= run.beta1 < 1]

@@ -1,1 +1,1 @@
-"""A run's folder: saving a run, going on from it, and exporting its model."""
+"""Saves a run, resumes it, and exports its model."""

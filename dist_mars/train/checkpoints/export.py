@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dist_mars.train.checkpoints.manifest import Manifest, checkpoints_in, whole_checkpoints
+from dist_mars.train.checkpoints.manifest import Manifest, checkpoints_in, valid_checkpoints
 from dist_mars.train.checkpoints.new_folder import new_folder
 from dist_mars.train.checkpoints.reader import Reader
-from dist_mars.train.errors import TrainError, explaining, report, warn
+from dist_mars.train.errors import TrainError, explain_errors, report, warn
 from dist_mars.train.models.huggingface import byte_tokenizer, empty_lm, load_tokenizer
 from dist_mars.train.models.weights import tied_names
 from dist_mars.train.settings.schema import HFConfig
@@ -26,7 +26,7 @@ SAMPLE = "Caf\u00e9 or cafe\u0301:  it's 12345\n\n"
 
 
 def main(argv: list[str]) -> int:
-    """Returns the exit status."""
+    """Runs `dist-mars export`, and returns its exit status."""
     parser = argparse.ArgumentParser("dist-mars export", description=__doc__)
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
@@ -40,12 +40,12 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-@explaining()
+@explain_errors()
 def export(run: str, out: Path, tokenizer: str | None = None) -> int:
-    """Returns the step that was exported."""
+    """Writes the model of the newest valid checkpoint to `out`, and returns its step."""
     folders = checkpoints_in(run, run)
     with new_folder(out) as scratch:
-        if not (newest := next(whole_checkpoints(folders, world=None), None)):
+        if not (newest := next(valid_checkpoints(folders, world=None), None)):
             raise TrainError(f"no checkpoint in {run} is whole")
         folder, manifest = newest
         config = unflatten(manifest.config)
@@ -62,7 +62,7 @@ def export(run: str, out: Path, tokenizer: str | None = None) -> int:
 
 
 def _weights(folder: Path) -> dict[str, Tensor]:
-    """Each in memory of its own, tied or not. The optimizer's state stays on the disk."""
+    """Loads the model's weights, without the optimizer's state. Tied ones become copies."""
     reader = Reader(folder)
     weights = {
         key: torch.empty(stored.size, dtype=stored.properties.dtype)
@@ -90,17 +90,17 @@ def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str 
         for file, text in manifest.model_files.items():
             (out / file).write_text(text, "utf-8")
         cfg = replace(cfg, name=str(out), config={})
-    lm = _trained(empty_lm(cfg), folder)
+    lm = _load_weights_into(empty_lm(cfg), folder)
     generation = lm.generation_config
     if "generation_config.json" in manifest.model_files:
         generation = generation.from_pretrained(out)
     if tokenizer is not None and (not pretrained or name == "bytes"):
-        for config in (lm.config, generation):  # their own ids are another tokenizer's
+        for config in (lm.config, generation):  # their ids belong to another tokenizer
             config.bos_token_id = tokenizer.bos_token_id
             config.eos_token_id = tokenizer.eos_token_id
     # save_pretrained refuses some settings for generation that published models have.
     lm.generation_config = type(generation)()
-    if lm.config.output_attentions:  # it refuses that too, beside any other attention
+    if lm.config.output_attentions:  # save_pretrained allows this only with eager attention
         lm.set_attn_implementation("eager")
     lm.save_pretrained(out)
     generation.to_json_file(out / "generation_config.json")
@@ -108,12 +108,12 @@ def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str 
         _write_tokenizer(tokenizer, name, lm.get_input_embeddings().num_embeddings, out)
 
 
-def _trained(lm: Any, folder: Path) -> Any:
-    """`lm` with the run's weights. transformers keeps tied weights apart if its files do."""
-    twins = tied_names(lm)
+def _load_weights_into(lm: Any, folder: Path) -> Any:
+    """Loads the run's weights into `lm`, and unties those that differ in the checkpoint."""
+    tied = tied_names(lm)
     lm.load_state_dict({k.removeprefix("lm."): x for k, x in _weights(folder).items()}, assign=True)
-    if all(lm.get_parameter(a).equal(lm.get_parameter(b)) for a, b in twins.items()):
-        lm.load_state_dict({a: lm.get_parameter(b) for a, b in twins.items()}, False, assign=True)
+    if all(lm.get_parameter(a).equal(lm.get_parameter(b)) for a, b in tied.items()):
+        lm.load_state_dict({a: lm.get_parameter(b) for a, b in tied.items()}, False, assign=True)
     else:
         for part in (module for module in lm.modules() if hasattr(module, "tie_weights")):
             part.config.tie_word_embeddings = False

@@ -1,4 +1,4 @@
-"""What makes a folder a checkpoint: its manifest, and whether a run may go on from it."""
+"""Finds checkpoints, verifies their manifests, and checks that a run may resume from them."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from typing import Any
 from dist_mars.train.errors import TrainError, warn_once
 from dist_mars.train.files import replace_file
 from dist_mars.train.settings.schedule import last_held_step
-from dist_mars.train.settings.stored import completed, is_whole
+from dist_mars.train.settings.stored import has_required_keys, with_later_keys
 from dist_mars.train.world import World
 
 FORMAT_VERSION = 1
@@ -24,8 +24,8 @@ FILE = re.compile(r"\.metadata|__\d+_\d+\.distcp")
 MODEL_FILES = {"config.json", "generation_config.json"}
 MAX_BYTES = 1 << 24
 
-# Keys, and groups of keys, that leave the meaning of a checkpoint alone. Data is compared by its
-# tokens instead of its path, so that it can move.
+# Keys, and groups of keys, that a resumed run may change. Data is compared by its tokens
+# instead of its path, so that it can move.
 MAY_CHANGE = re.compile(
     r"nproc|device|run_dir|steps|micro_batch_size|autocast|max_skipped_in_a_row|timeout_seconds"
     r"|compile|init_from|branch_from|schedule\.decay_fraction|(eval|checkpoint|log|strategy|data)\..*"
@@ -37,7 +37,7 @@ DECAY_KEYS = ("steps", "schedule.decay", "schedule.decay_fraction", "schedule.fi
 
 
 class Damaged(TrainError):
-    """The folder is not the checkpoint that was written."""
+    """Raised when a checkpoint's files are not as they were written."""
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Manifest:
     @staticmethod
     def read(folder: Path) -> "Manifest":
         try:
-            if _regular(folder / "manifest.json").stat().st_size > MAX_BYTES:
+            if _require_regular(folder / "manifest.json").stat().st_size > MAX_BYTES:
                 raise Damaged(f"manifest.json is over {MAX_BYTES:,} bytes")
             fields = json.loads((folder / "manifest.json").read_bytes())
             # Checked first, since the changed byte may be the version.
@@ -83,7 +83,7 @@ class Manifest:
             known = {key: fields[key] for key in Manifest.__annotations__ if key in fields}
             progress = known["progress"] = Progress(**fields["progress"])
             manifest = Manifest(**known)
-            if odd := manifest._odd_field():
+            if odd := manifest._malformed_field():
                 raise Damaged(f"manifest.json has {odd} that no run writes")
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(f"manifest.json cannot be read ({error!s:.200})") from None
@@ -92,21 +92,21 @@ class Manifest:
             raise Damaged(f"manifest.json is that of step {progress.step}")
         return manifest
 
-    def _odd_field(self) -> str | None:
-        """Anyone can make the checksum fit, and these name files that are read and written."""
+    def _malformed_field(self) -> str | None:
+        """Names the first malformed field. A checksum can be forged, and the fields name files."""
         names = [name for group in self.groups or () for name in group["params"]]
         texts = [self.data, self.tokenizer or "", *self.model_files.values(), *names]
         sound = {
             "progress": all(type(n) is int and n >= 0 for n in vars(self.progress).values()),
             "checksums": ".metadata" in self.checksums and all(map(FILE.fullmatch, self.checksums)),
             "model_files": self.model_files.keys() <= MODEL_FILES,
-            "a config": is_whole(self.config),
+            "a config": has_required_keys(self.config),
             "a value": all(isinstance(text, str) for text in texts),
         }
         return next((name for name, holds in sound.items() if not holds), None)
 
     def verify(self, folder: Path, part: int, parts: int) -> None:
-        """Reads one part of the files."""
+        """Checks the checksums of every `parts`-th file, starting at index `part`."""
         for name in sorted(self.checksums)[part::parts]:
             try:
                 if checksum(folder / name) != self.checksums[name]:
@@ -117,27 +117,27 @@ class Manifest:
                 raise Damaged(str(error)) from None
 
     def differences(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The keys that `config` may not change and does, with the values that they had."""
-        free = DECAY_KEYS if self.holds_like(config) else ()
-        stored = dict.fromkeys(config) | completed(self.config)
+        """Returns the stored value of each key that `config` changes but may not."""
+        free = DECAY_KEYS if self.same_until_decay(config) else ()
+        stored = dict.fromkeys(config) | with_later_keys(self.config)
         return {
             key: was
             for key, was in stored.items()
             if config.get(key) != was and key not in free and not MAY_CHANGE.fullmatch(key)
         }
 
-    def holds_like(self, config: dict[str, Any]) -> bool:
-        """Whether the two schedules are the same up to a decay of wsd."""
+    def same_until_decay(self, config: dict[str, Any]) -> bool:
+        """Returns whether the stored schedule and that of `config` agree until a wsd decay."""
         decays = {self.config["schedule.decay"], config["schedule.decay"]}
         return decays - {"constant"} == {"wsd"}
 
     def overrun(self, folder: Path, config: dict[str, Any]) -> str | None:
-        """How this checkpoint is past the step at which `config` parts from its run."""
+        """Returns a message if this checkpoint is past the step where `config` departs from it."""
         step = self.progress.step
         if config["steps"] < step:
             return f"steps={config['steps']} contradicts {folder}, which is further on"
         changed = [key for key in DECAY_KEYS if config[key] != self.config.get(key)]
-        if changed and self.holds_like(config):
+        if changed and self.same_until_decay(config):
             held = min(_last_held_step(config), _last_held_step(self.config))
             if step > held:
                 return (
@@ -171,7 +171,7 @@ def folder_name(step: int) -> str:
 
 
 def checkpoints_in(path: str, what: str) -> list[Path]:
-    """Those of a run folder, newest first, or the one that `path` is."""
+    """Returns a run folder's checkpoints, newest first, or `path` itself if it is one."""
     folder = Path(os.path.realpath(os.path.expanduser(path)))
     if (folder / ".metadata").exists():
         return [folder]
@@ -180,12 +180,12 @@ def checkpoints_in(path: str, what: str) -> list[Path]:
     raise TrainError(f"{what} {'holds no checkpoint' if folder.exists() else 'does not exist'}")
 
 
-def whole_checkpoints(folders: list[Path], world: World | None) -> Iterator[tuple[Path, Manifest]]:
-    """Warns of the others. Each rank reads a share of the files, and all reach one verdict."""
+def valid_checkpoints(folders: list[Path], world: World | None) -> Iterator[tuple[Path, Manifest]]:
+    """Yields the undamaged checkpoints and warns of the others. Ranks share the reading."""
     part, parts = (world.rank, world.size) if world else (0, 1)
     for folder in folders:
         try:
-            with world.together() if world else nullcontext():
+            with world.raise_on_all_ranks() if world else nullcontext():
                 manifest = Manifest.read(folder)
                 manifest.verify(folder, part, parts)
             yield folder, manifest
@@ -194,12 +194,12 @@ def whole_checkpoints(folders: list[Path], world: World | None) -> Iterator[tupl
 
 
 def run_of(checkpoint: Path) -> Path:
-    """The run folder that it is in. A copy outside any stands for itself."""
+    """Returns the checkpoint's run folder, or the checkpoint itself if it was copied out of one."""
     return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
 
 
 def complete_checkpoints(root: Path) -> list[Path]:
-    """Newest first."""
+    """Returns the finished checkpoints in `root`, newest first."""
     folders = [path for path in root.glob("step-*") if NAME.fullmatch(path.name)]
     return sorted(folders, key=lambda path: -int(path.name[len("step-") :]))
 
@@ -217,8 +217,8 @@ def _own_checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(others, sort_keys=True).encode())
 
 
-def _regular(path: Path) -> Path:
-    """A pipe, or a link to a device, would be read without end."""
+def _require_regular(path: Path) -> Path:
+    """Returns `path` if it is a regular file. A pipe or a device would be read without end."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise Damaged(f"{path.name} is not a regular file")
     return path
@@ -226,7 +226,7 @@ def _regular(path: Path) -> Path:
 
 def checksum(path: Path) -> int:
     value = 0
-    with open(_regular(path), "rb") as file:
+    with open(_require_regular(path), "rb") as file:
         while block := file.read(1 << 22):
             value = zlib.crc32(block, value)
     return value

@@ -1,4 +1,4 @@
-"""Model and optimizer state under parameter names, the same whatever the strategy."""
+"""Gets and loads model and optimizer state by parameter name, the same under every strategy."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from torch.optim import Optimizer
 
 from dist_mars.train.checkpoints.reader import Reader
 from dist_mars.train.errors import TrainError
-from dist_mars.train.models.weights import tied_names, whole
+from dist_mars.train.models.weights import full_tensor, tied_names
 from dist_mars.train.strategy import Strategy
 
 
 def named_state(strategy: Strategy) -> dict[str, Any]:
-    """This rank's part. Options are left out: they come from the config."""
+    """Returns this rank's state. The optimizer's options are left out, as the config has them."""
     state = {}
     for optimizer in strategy.local_optimizers:
         names = list(_parameters(strategy, optimizer))
@@ -22,21 +22,21 @@ def named_state(strategy: Strategy) -> dict[str, Any]:
 
 def load_named_state(strategy: Strategy, reader: Reader) -> None:
     stored = reader.metadata
-    coded = any(key.endswith("_codes") for key in stored.state_dict_metadata)
+    quantized = any(key.endswith("_codes") for key in stored.state_dict_metadata)
     groups = [optimizer.state_dict()["param_groups"] for optimizer in strategy.local_optimizers]
     owned, changed = {}, []
     for optimizer in strategy.local_optimizers:
         owned.update(_parameters(strategy, optimizer))
         # 8-bit state has keys of its own, so DCP must be shown the kind that it is to read.
         for group in optimizer.param_groups:
-            if "state_dtype" in group and (group["state_dtype"] == torch.int8) != coded:
+            if "state_dtype" in group and (group["state_dtype"] == torch.int8) != quantized:
                 changed.append((group, group["state_dtype"]))
-                group["state_dtype"] = torch.int8 if coded else None
+                group["state_dtype"] = torch.int8 if quantized else None
                 optimizer.state.clear()
     state = named_state(strategy)
     for group, dtype in changed:
         group["state_dtype"] = dtype
-    # torch's optimizers have no state before their first step, so make room for what is stored.
+    # torch's optimizers have no state before their first step, so allocate what is stored.
     for key, (section, name, *field) in stored.planner_data.items():
         if section == "optimizer" and name in owned:
             entry = state["optimizer"].setdefault(name, {})
@@ -53,8 +53,8 @@ def load_named_state(strategy: Strategy, reader: Reader) -> None:
         optimizer.load_state_dict({"param_groups": options, "state": loaded})
 
 
-def misfit(strategy: Strategy, reader: Reader) -> str | None:
-    """The first tensor in which the stored model differs from this one."""
+def shape_mismatch(strategy: Strategy, reader: Reader) -> str | None:
+    """Describes the first tensor whose shape differs from the stored model's, if any."""
     state = strategy.model.state_dict()
     own = {name: tuple(x.shape) for name, x in state.items() if isinstance(x, torch.Tensor)}
     stored = {name: tuple(entry.size) for name, entry in reader.weights().items()}
@@ -67,17 +67,17 @@ def misfit(strategy: Strategy, reader: Reader) -> str | None:
 
 
 def load_weights(strategy: Strategy, reader: Reader) -> None:
-    twins, weights = tied_names(strategy.model), strategy.model.state_dict()
-    # Read apart, or one of two tied tensors would overwrite the other.
-    weights.update({name: torch.empty_like(weights[name]) for name in twins})
+    tied, weights = tied_names(strategy.model), strategy.model.state_dict()
+    # Read tied tensors into separate buffers, or one would overwrite the other.
+    weights.update({name: torch.empty_like(weights[name]) for name in tied})
     reader.load({"model": weights})
-    for name, twin in twins.items():
-        if not torch.equal(whole(weights[name]), whole(weights[twin])):
-            raise TrainError(f"{name} and {twin} are tied here, but differ in {reader.folder}")
+    for name, original in tied.items():
+        if not torch.equal(full_tensor(weights[name]), full_tensor(weights[original])):
+            raise TrainError(f"{name} and {original} are tied here, but differ in {reader.folder}")
     strategy.model.load_state_dict(weights)
 
 
 def _parameters(strategy: Strategy, optimizer: Optimizer) -> dict[str, torch.Tensor]:
-    """In the order in which the optimizer's state dict numbers them."""
+    """Returns the optimizer's parameters by name, in the order of its state dict."""
     names = {id(p): name for name, p in strategy.model.named_parameters()}
     return {names[id(p)]: p for group in optimizer.param_groups for p in group["params"]}

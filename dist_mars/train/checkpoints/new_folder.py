@@ -13,7 +13,7 @@ SCRATCH = ".dist-mars-partial"
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """Yields where to write. What an earlier try has left is removed first."""
+    """Yields a scratch folder whose files move to `out` on success. Clears a failed attempt's."""
     # One that exists may be a mount or a shell's working folder, and so cannot be replaced.
     inside = out.exists()
     scratch = out / SCRATCH if inside else out.with_name(f".{out.name}{SCRATCH}")
@@ -22,7 +22,7 @@ def new_folder(out: Path) -> Iterator[Path]:
         raise TrainError(f"{out} is not empty; export to a new folder")
 
     def undo() -> None:
-        for name in sorted(_names_in(moved), key=_completes, reverse=True):
+        for name in sorted(_names_in(moved), key=_is_main_file, reverse=True):
             (out / name).unlink(missing_ok=True)
         for folder in files, moved:
             shutil.rmtree(folder, ignore_errors=True)
@@ -39,8 +39,8 @@ def new_folder(out: Path) -> Iterator[Path]:
                 sync(path)
             if inside:
                 moved.mkdir()
-                for name in sorted(_names_in(files), key=_completes):
-                    (moved / name).touch()  # so that the next try knows the file for ours
+                for name in sorted(_names_in(files), key=_is_main_file):
+                    (moved / name).touch()  # so that a retry knows it may remove this file
                     (files / name).rename(out / name)
             else:
                 files.rename(out)
@@ -56,5 +56,5 @@ def _names_in(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("*")]
 
 
-def _completes(name: str) -> bool:
+def _is_main_file(name: str) -> bool:
     return name in ("model.safetensors", "model.safetensors.index.json")

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors without running what its pickles name: run folders get passed on."""
+"""Reads a checkpoint's tensors without running pickled code, as it may be somebody else's."""
 
 import dataclasses
 import enum
@@ -38,7 +38,7 @@ class Reader(dcp.FileSystemReader):
                 raise pickle.UnpicklingError(f"it points to {strange[0]!r:.80}")
         except pickle.UnpicklingError as error:
             raise TrainError(f"{path} is refused, as {error}; use another checkpoint") from None
-        except Exception as error:  # it has passed its checksum, so this is no accident
+        except Exception as error:  # the file passed its checksum, so it is not damaged
             raise TrainError(
                 f"torch {torch.__version__} cannot read {path} ({error!s:.200}). A newer release "
                 "has probably written it; upgrade torch"
@@ -48,7 +48,7 @@ class Reader(dcp.FileSystemReader):
         return self.metadata
 
     def weights(self) -> dict[str, TensorStorageMetadata]:
-        """The shape and the dtype of each of the model's tensors."""
+        """Returns the shape and the dtype of each of the model's tensors."""
         return {
             key.removeprefix("model."): entry
             for key, entry in self.metadata.state_dict_metadata.items()
@@ -56,7 +56,7 @@ class Reader(dcp.FileSystemReader):
         }
 
     def load(self, state: dict[str, Any], alone: bool = False) -> None:
-        """In place. Unless `alone`, every rank has to call it."""
+        """Loads into `state` in place. Every rank has to call it, unless `alone` is set."""
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is")  # with `alone`
@@ -84,7 +84,7 @@ class _Unpickler(pickle.Unpickler):
 
 class _Planner(dcp.DefaultLoadPlanner):
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
-        """torch unpickles what is no tensor, such as a module's extra state, without a check."""
+        """Refuses a value that is not plain data, which torch would unpickle without a check."""
         try:
             torch.load(value, weights_only=True)
         except pickle.UnpicklingError:

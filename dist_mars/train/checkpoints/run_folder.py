@@ -1,4 +1,4 @@
-"""Makes a folder a run's own, without touching a file that no run wrote."""
+"""Creates and locks a run's folder, without touching any file that a run did not write."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ CONFIG_KEYS = {"run_dir", "max_skipped_in_a_row", "schedule", "checkpoint", "opt
 
 
 def run_config(overrides: list[str]) -> Config:
-    """The config of this command, over that of the run which it resumes or branches from."""
+    """Returns the command's config, on top of that of the run it resumes or branches from."""
     runs = []
 
     def stored_in(run: str) -> dict[str, Any] | None:
@@ -47,7 +47,7 @@ def run_config(overrides: list[str]) -> Config:
 
 
 def stored_config(run: str | None) -> dict[str, Any] | None:
-    """Faults are left to the ranks, which read the same files and name them."""
+    """Returns the config in the newest readable manifest. The ranks report damage later."""
     with suppress(TrainError, OSError):
         for folder in checkpoints_in(run, run) if run else ():
             with suppress(Damaged):
@@ -61,7 +61,7 @@ def new_run_dir() -> Path:
 
 
 def set_aside(run_dir: Path, config: str) -> Path | None:
-    """Moves what a run without a checkpoint has left, and returns where to."""
+    """Moves the logs of a run that left no checkpoint into a subfolder, and returns that."""
     own = run_dir / "config.yaml"
     found = [run_dir / name for name in FILES[1:] if (run_dir / name).exists()]
     has_rows = any(path.name == "metrics.jsonl" and path.stat().st_size for path in found)
@@ -81,7 +81,7 @@ def _new_folder(parent: Path, prefix: str) -> Path:
 
 
 def claim(run_dir: Path, stack: ExitStack) -> None:
-    """Holds the folder until `stack` closes."""
+    """Locks the folder until `stack` closes. Refuses it if a run would overwrite foreign files."""
     if foreign := _foreign_files(run_dir):
         raise TrainError(
             f"{foreign[0]} was not written by a run, or is damaged, and this one would replace it; "
@@ -99,7 +99,9 @@ def remove_partial_checkpoints(root: Path) -> None:
 
 
 def _foreign_files(run_dir: Path) -> list[Path]:
-    """A run takes the lock first, then writes its config, and only then the rest."""
+    """Returns the files that a run would overwrite, but that no run wrote.
+
+    A run creates its lock, then its config, and only then the rest."""
     root, config = run_dir / "checkpoints", run_dir / "config.yaml"
     saved = any((folder / "manifest.json").exists() for folder in complete_checkpoints(root))
     begun = saved or (run_dir / ".lock").exists()

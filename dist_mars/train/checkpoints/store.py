@@ -1,4 +1,4 @@
-"""Saves in the background, and resumes from the newest checkpoint that is whole.
+"""Saves in the background, and resumes from the newest valid checkpoint.
 
 The ranks write `step-N.partial`. Once all have finished, rank 0 adds the manifest and renames the
 folder. Only then are older ones removed, so no crash or full disk costs the last good one.
@@ -26,13 +26,13 @@ from dist_mars.train.checkpoints.manifest import (
     checksum,
     complete_checkpoints,
     folder_name,
-    whole_checkpoints,
+    valid_checkpoints,
 )
 from dist_mars.train.checkpoints.named_state import (
     load_named_state,
     load_weights,
-    misfit,
     named_state,
+    shape_mismatch,
 )
 from dist_mars.train.checkpoints.reader import Reader
 from dist_mars.train.checkpoints.run_folder import remove_partial_checkpoints
@@ -50,7 +50,7 @@ Failure = OSError | TrainError
 
 
 class Checkpoints:
-    """Every rank calls each method, in the same order."""
+    """Saves and loads a run's checkpoints. Every rank calls each method, in the same order."""
 
     def __init__(self, cfg: Config, data: str, strategy: Strategy, world: World) -> None:
         self._cfg, self._data, self._strategy, self._world = cfg, data, strategy, world
@@ -72,17 +72,17 @@ class Checkpoints:
         if cfg.branch_from is not None:
             return self._branch(cfg.branch_from, f"branch_from={cfg.branch_from}")
         if cfg.init_from is not None:
-            self._take_weights(cfg.init_from, f"init_from={cfg.init_from}")
+            self._init_from(cfg.init_from, f"init_from={cfg.init_from}")
         self._strategy.build_optimizers(choose_groups(cfg.optimizer, self._strategy.model))
         return Progress()
 
     def _resume(self, folders: list[Path]) -> Progress:
-        for folder, manifest in self._whole(folders):
+        for folder, manifest in self._valid(folders):
             manifest.check_continues(folder, self._config, self._data)
             for key in ("init_from", "branch_from"):
                 if self._config[key] not in (None, manifest.config.get(key)):
                     warn_once(f"{key} is ignored, as run_dir has a checkpoint to resume from")
-            self._go_on_from(folder, manifest)
+            self._restore(folder, manifest)
             if self._world.rank == 0:
                 # Kept for inspection, but no longer counted.
                 for damaged in folders[: folders.index(folder)]:
@@ -93,7 +93,7 @@ class Checkpoints:
 
     def _branch(self, source: str, what: str) -> Progress:
         why = "none is whole"
-        for folder, manifest in self._whole(checkpoints_in(source, what)):
+        for folder, manifest in self._valid(checkpoints_in(source, what)):
             manifest.check_config(folder, self._config, "restore that, or use init_from")
             if overrun := manifest.overrun(folder, self._config):
                 why = overrun
@@ -102,18 +102,18 @@ class Checkpoints:
             else:
                 if manifest.data != self._data:
                     warn_once(f"the branch trains on other data than {source} did")
-                self._go_on_from(folder, manifest)
+                self._restore(folder, manifest)
                 return manifest.progress
         raise TrainError(f"{what} has no checkpoint to go on from: {why}")
 
-    def _go_on_from(self, folder: Path, manifest: Manifest) -> None:
+    def _restore(self, folder: Path, manifest: Manifest) -> None:
         steps = manifest.config["steps"]
-        if steps != self._cfg.steps and not manifest.holds_like(self._config):
+        if steps != self._cfg.steps and not manifest.same_until_decay(self._config):
             warn_once(f"steps was {steps}; the schedule now follows the new")
         reader, model = self._reader(folder), self._strategy.model
-        if difference := misfit(self._strategy, reader):
+        if difference := shape_mismatch(self._strategy, reader):
             raise TrainError(f"{folder} is of another model: {difference}")
-        groups = manifest.groups or _groups_when_absent(self._cfg.optimizer, model, reader)
+        groups = manifest.groups or _legacy_groups(self._cfg.optimizer, model, reader)
         trained = {name for name, p in model.named_parameters() if p.requires_grad}
         if odd := trained ^ {name for group in groups for name in group["params"]}:
             raise TrainError(f"{min(odd)} is frozen here or in {folder}; use init_from")
@@ -124,11 +124,11 @@ class Checkpoints:
         load_named_state(self._strategy, reader)
         self.source = folder
 
-    def _take_weights(self, source: str, what: str) -> None:
-        for folder, manifest in self._whole(checkpoints_in(source, what)):
+    def _init_from(self, source: str, what: str) -> None:
+        for folder, manifest in self._valid(checkpoints_in(source, what)):
             changed = manifest.differences(self._config).items()
             had = " ".join(f"{key}={was}" for key, was in changed if key.startswith("model."))
-            if difference := misfit(self._strategy, reader := self._reader(folder)):
+            if difference := shape_mismatch(self._strategy, reader := self._reader(folder)):
                 raise TrainError(
                     f"{what} is another model: {difference}; it had {had or 'other code'}"
                 )
@@ -140,21 +140,21 @@ class Checkpoints:
         raise TrainError(f"no checkpoint of {what} is whole")
 
     def _reader(self, folder: Path) -> Reader:
-        with self._world.together():
+        with self._world.raise_on_all_ranks():
             return Reader(folder)
 
-    def _whole(self, folders: list[Path]) -> Iterator[tuple[Path, Manifest]]:
-        return whole_checkpoints(self._world.gather(folders)[0], self._world)
+    def _valid(self, folders: list[Path]) -> Iterator[tuple[Path, Manifest]]:
+        return valid_checkpoints(self._world.gather(folders)[0], self._world)
 
     def save(self, progress: Progress) -> None:
-        """Returns as soon as the state has been copied."""
+        """Starts a save in the background, and returns as soon as the state has been copied."""
         if self._cfg.checkpoint.keep == 0:
             return
         if failure := self.wait():
             warn_once(f"{failure}; earlier checkpoints are kept")
         if self._world.rank == 0:
             remove_partial_checkpoints(self._root)
-        self._world.gather(None, self._world.background)  # nobody writes before that is done
+        self._world.gather(None, self._world.background)  # a barrier: no rank writes before that
         folder = self._root / f"{folder_name(progress.step)}.partial"
         # To copy ahead, the writer's thread would open a CUDA context on GPU 0, on every rank.
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
@@ -164,7 +164,7 @@ class Checkpoints:
         self._pending = self._thread.submit(self._finish, writing, folder, replace(progress))
 
     def failure_so_far(self) -> Failure | None:
-        """Does not wait, and so needs no other rank."""
+        """Returns the error of a save that has already ended. It waits for no other rank."""
         return self.wait() if self._pending is not None and self._pending.done() else None
 
     def wait(self) -> Failure | None:
@@ -175,14 +175,14 @@ class Checkpoints:
     def _finish(self, writing: Any, folder: Path, progress: Progress) -> Failure | None:
         world = self._world
         try:
-            with world.together(world.background):
+            with world.raise_on_all_ranks(world.background):
                 own = self._checksums(writing, folder)
             parts = world.gather(own, world.background)
-            with world.together(world.background):
+            with world.raise_on_all_ranks(world.background):
                 if world.rank == 0:
                     self._publish(folder, progress, {k: v for x in parts for k, v in x.items()})
         except (OSError, TrainError) as error:
-            kind = OSError if isinstance(error, OSError) else TrainError  # only the first may pass
+            kind = OSError if isinstance(error, OSError) else TrainError  # OSError exits with 1
             return kind(f"the checkpoint of step {progress.step} was not saved: {error}")
         finally:
             if world.rank == 0:
@@ -190,7 +190,7 @@ class Checkpoints:
         return None
 
     def _checksums(self, writing: Any, folder: Path) -> dict[str, int]:
-        """Of this rank's files, once they are written."""
+        """Waits for this rank's files to be written, and returns their checksums."""
         try:
             writing.result()
         except CheckpointException as error:
@@ -213,14 +213,14 @@ class Checkpoints:
         sync(folder)
         folder.rename(folder.with_suffix(""))
         sync(self._root)
-        before_decay = folder_name(end_of_hold(self._cfg) or 0)  # what a branch goes on from
+        before_decay = folder_name(end_of_hold(self._cfg) or 0)  # kept for branch_from
         for old in complete_checkpoints(self._root)[self._cfg.checkpoint.keep :]:
             if old.name != before_decay:
-                old.rename(old.with_suffix(".partial"))  # a kill must not leave half of it counted
+                old.rename(old.with_suffix(".partial"))  # so that a half-deleted one is ignored
 
 
-def _groups_when_absent(cfg: OptimizerConfig, model: nn.Module, reader: Reader) -> list[Group]:
-    """For a checkpoint of version 0.1. Its state shows which tensors had the matrix rule."""
+def _legacy_groups(cfg: OptimizerConfig, model: nn.Module, reader: Reader) -> list[Group]:
+    """Rebuilds the groups of a version 0.1 checkpoint. Its state shows each tensor's rule."""
     overrides: dict[str, Group] = {}
     if isinstance(cfg, MarsConfig) and cfg.auto_groups and not is_elementwise(cfg.mars_type):
         decay = cfg.weight_decay
@@ -230,12 +230,12 @@ def _groups_when_absent(cfg: OptimizerConfig, model: nn.Module, reader: Reader) 
                 rule = "adamw" if f"optimizer.{name}.exp_avg_sq" in keys else cfg.mars_type
                 if rule != group["mars_type"]:
                     overrides[glob.escape(name)] = {"mars_type": rule, "weight_decay": decay}
-    return choose_groups(cfg, model, _tables_when_absent, overrides)
+    return choose_groups(cfg, model, _legacy_embeddings, overrides)
 
 
-def _tables_when_absent(model: nn.Module, with_head: bool) -> set[Tensor]:
-    """What a run took for its embeddings and its head, if its checkpoint has no groups."""
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+def _legacy_embeddings(model: nn.Module, with_head: bool) -> set[Tensor]:
+    """Returns the tensors that version 0.1 took for the embeddings and the head."""
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     last = [m for m in model.modules() if with_head and isinstance(m, nn.Linear)][-1:]
-    heads = [m for m in last if m.out_features in {table.num_embeddings for table in tables}]
-    return {m.weight for m in tables} | {m.weight for m in heads}
+    heads = [m for m in last if m.out_features in {table.num_embeddings for table in embeddings}]
+    return {m.weight for m in embeddings} | {m.weight for m in heads}

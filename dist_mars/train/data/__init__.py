@@ -1,1 +1,1 @@
-"""From the user's files to each rank's batches."""
+"""Turns the user's files into each rank's batches."""

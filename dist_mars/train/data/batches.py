@@ -1,4 +1,4 @@
-"""Which tokens each rank sees. The global batch depends on the seed and the step alone."""
+"""Samples each rank's batches. The global batch depends on the seed and the step alone."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def train_batch(stream: TokenStream, cfg: Config, world: World, step: int) -> li
 
 
 def val_batches(stream: TokenStream, cfg: Config, world: World) -> Iterator[MicroBatch]:
-    """Evenly spread windows that do not overlap, the same for every seed."""
+    """Returns evenly spread windows that do not overlap, the same for every seed."""
     count = min(cfg.eval.sequences, (len(stream) - 1) // cfg.model.seq_len)
     starts = np.arange(count) * ((len(stream) - 1) // count)
     return _micro_batches(stream, starts, cfg, world)
@@ -39,10 +39,10 @@ def _micro_batches(
     limit = cfg.micro_batch_size or math.ceil(cfg.batch_size / world.size)
     passes = math.ceil(len(starts) / (world.size * limit))
     for piece in np.array_split(np.array_split(starts, world.size)[world.rank], passes):
-        # A pass with nothing left to do runs one window that counts for nothing.
+        # A rank with no windows left runs a dummy one, whose share of the loss is 0.
         windows = [stream.read(start, cfg.model.seq_len + 1) for start in piece.tolist() or [0]]
         for window in windows:
-            # Inside a long document, as in a prompt, the model must find this token to attend to.
+            # A window inside a long document gets the BOS token too, as every prompt has it.
             if stream.bos is not None and stream.bos not in window[:-1]:
                 window[0] = stream.bos
         tokens = torch.from_numpy(np.stack(windows))

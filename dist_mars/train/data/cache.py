@@ -1,4 +1,4 @@
-"""Keeps what is slow to work out about a set of files."""
+"""Caches tokenized corpora and other slow results, keyed by their files' sizes and times."""
 
 import errno
 import hashlib
@@ -37,11 +37,11 @@ def cache_entry(folder: Path, paths: list[Path], *settings: str | None) -> Path:
     return folder / f"{key[:24]}.tokens"
 
 
-def once(entry: Path, work: Callable[[], Any]) -> Any:
-    """The result of `work`, which the first rank to arrive does while the others wait."""
+def cached(entry: Path, work: Callable[[], Any]) -> Any:
+    """Returns the cached result of `work`. The first rank computes it while the others wait."""
     # Looked for before the lock is taken, since a warm cache may be read-only.
-    if (note := _stored_note(entry)) is not None:
-        return note
+    if (result := _stored_result(entry)) is not None:
+        return result
     try:
         entry.parent.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -49,14 +49,14 @@ def once(entry: Path, work: Callable[[], Any]) -> Any:
     try:
         with ExitStack() as stack:
             alone = lock(entry.with_suffix(".lock"), stack)
-            if (note := _stored_note(entry)) is None:
+            if (result := _stored_result(entry)) is None:
                 if alone:  # a rank that was killed may have left most of a corpus
                     for leftover in entry.parent.glob(f"{entry.stem}.*.partial"):
                         leftover.unlink(missing_ok=True)
-                note = work()
+                result = work()
                 with writing(entry.with_suffix(".json")) as file:
-                    file.write(json.dumps(note).encode())
-            return note
+                    file.write(json.dumps(result).encode())
+            return result
     except OSError as error:
         denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
         if not (denied and entry.stem in str(error.filename)):
@@ -68,15 +68,15 @@ def once(entry: Path, work: Callable[[], Any]) -> Any:
 
 
 def writing(entry: Path) -> AbstractContextManager[BinaryIO]:
-    """For its owner alone, as tokens give away the text.
+    """Opens a cache file for an atomic write. It is private, as tokens reveal the text.
 
-    Where there are no locks several ranks write at once, each under a name of its own."""
+    The temporary name is unique, since without file locks several ranks write at once."""
     return replacing(entry, entry.with_suffix(f".{uuid.uuid4().hex}.partial"), 0o600)
 
 
-def _stored_note(entry: Path) -> Any:
+def _stored_result(entry: Path) -> Any:
     try:
-        note = json.loads(entry.with_suffix(".json").read_text())
-        return note if "bytes" not in note or entry.stat().st_size == note["bytes"] else None
+        result = json.loads(entry.with_suffix(".json").read_text())
+        return result if "bytes" not in result or entry.stat().st_size == result["bytes"] else None
     except (OSError, ValueError, TypeError):
         return None  # absent or damaged: make it again

@@ -1,4 +1,4 @@
-"""From `data.*` to checked training and validation tokens. Slow work is done once, and cached."""
+"""Loads the training and validation tokens that `data.*` names, and caches the slow work."""
 
 import os
 import zlib
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dist_mars.train.data.cache import cache_entry, cache_folder, is_cache_file, once, writing
+from dist_mars.train.data.cache import cache_entry, cache_folder, cached, is_cache_file, writing
 from dist_mars.train.data.formats import Format, Source, check_no_held_out_split, identify
 from dist_mars.train.data.sources import find_files, stdlib_files
 from dist_mars.train.data.token_files import TokenFile, TokenStream, open_token_file
@@ -23,7 +23,7 @@ class Corpus:
     val: TokenStream
 
     def fingerprint(self) -> str:
-        """Tells one training set from another by a sample of its tokens, wherever it is stored."""
+        """Returns a checksum of a sample of the training tokens, whatever their path."""
         size = min(256, len(self.train))
         checksum = 0
         for index in range(64):
@@ -33,10 +33,10 @@ class Corpus:
 
 
 def load_corpus(
-    data: DataConfig, model: ModelConfig, vocab_size: int, progress: bool = True, judge: bool = True
+    data: DataConfig, model: ModelConfig, vocab_size: int, progress: bool, strict: bool = True
 ) -> Corpus:
-    """With `progress`, the one rank that tokenizes shows a bar. `judge` looks at the names."""
-    train, val = _find_sources(data, judge)
+    """Loads the corpus. `strict` refuses training files that are named as held-out data."""
+    train, val = _find_sources(data, strict)
 
     def load(sources: list[Source], name: str | None, needed: int) -> TokenStream:
         if sources[0].format is Format.TOKENS:
@@ -58,8 +58,8 @@ def load_corpus(
     return Corpus(*stream.split(len(stream) - held))
 
 
-def _find_sources(data: DataConfig, judge: bool) -> tuple[list[Source], list[Source]]:
-    """The files to train on, and those to validate on, if any."""
+def _find_sources(data: DataConfig, strict: bool) -> tuple[list[Source], list[Source]]:
+    """Returns the files to train on, and those to validate on, if any."""
     cache = cache_folder(data.cache_dir)
 
     def find(key: str, pattern: str) -> list[Path]:
@@ -76,7 +76,7 @@ def _find_sources(data: DataConfig, judge: bool) -> tuple[list[Source], list[Sou
         if not train_files:
             raise TrainError(f"data.val_path={data.val_path} leaves no file to train on")
     train = identify(train_files, data.text_field)
-    if judge and data.path is not None:
+    if strict and data.path is not None:
         check_no_held_out_split(train)
     return train, identify(val_files, data.text_field)
 
@@ -84,7 +84,7 @@ def _find_sources(data: DataConfig, judge: bool) -> tuple[list[Source], list[Sou
 def _open_tokens(paths: list[Path], data: DataConfig, vocab_size: int) -> TokenStream:
     files = [open_token_file(path, data.token_dtype) for path in paths]
     entry = cache_entry(cache_folder(data.cache_dir), paths, data.token_dtype)
-    bounds = once(entry, lambda: [file.bounds() for file in files])
+    bounds = cached(entry, lambda: [file.bounds() for file in files])
     for file, (smallest, largest) in zip(files, bounds):
         _check_token(file.path, smallest if smallest < 0 else largest, vocab_size)
         # Downloaders reserve a file's room before they fill it.
@@ -101,12 +101,12 @@ def _open_text(
     paths = [source.path for source in sources] + own
     settings = tokenizer, data.encoding, data.text_field, *["bos"] * data.bos
     entry = cache_entry(cache_folder(data.cache_dir), paths, *settings)
-    note = once(entry, lambda: _tokenize(sources, data, tokenizer, entry, progress))
-    for warning in note["warnings"]:
+    result = cached(entry, lambda: _tokenize(sources, data, tokenizer, entry, progress))
+    for warning in result["warnings"]:
         warn_once(warning)
-    _check_token(note["largest_in"], note["largest"], vocab_size)
-    file = TokenFile(entry, np.dtype(note["dtype"]), 0, note["count"])
-    return TokenStream([file], bos=note.get("bos"))
+    _check_token(result["largest_in"], result["largest"], vocab_size)
+    file = TokenFile(entry, np.dtype(result["dtype"]), 0, result["count"])
+    return TokenStream([file], bos=result.get("bos"))
 
 
 def _tokenize(

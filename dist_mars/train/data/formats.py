@@ -1,4 +1,4 @@
-"""What each of the files that a path names holds, and which of them are not data at all."""
+"""Identifies the format of each data file, and the files that are not data at all."""
 
 import os
 import re
@@ -39,7 +39,7 @@ POINTERS = {
     b"/annex/objects/": "git annex get",
     b"# xet version ": "git xet checkout",
 }
-# How a file starts that is read right only under one of these endings.
+# Magic bytes, and the suffixes that a file which starts with them must have.
 SIGNATURES = {
     b"\x1f\x8b\x08": (".gz", ".gzip"),
     b"\x28\xb5\x2f\xfd": (".zst", ".zstd"),
@@ -57,10 +57,10 @@ SIDE_FILE = re.compile(
 
 
 def identify(paths: list[Path], text_field: str | None) -> list[Source]:
-    """The files to read. They are all tokens, or all to be tokenized."""
+    """Returns the files to read with their formats. Either all hold tokens, or none does."""
     for path in paths:
         _check_is_readable(path, alone=len(paths) == 1)
-    _check_no_unpacked_twin(paths)
+    _check_no_unpacked_copy(paths)
     data = [path for path in paths if not SIDE_FILE.fullmatch(path.name)] or paths
     side = sorted(set(paths) - set(data))
     sources = [Source(path, _format(path, text_field)) for path in data]
@@ -83,7 +83,7 @@ def identify(paths: list[Path], text_field: str | None) -> list[Source]:
 
 
 def check_no_held_out_split(sources: list[Source]) -> None:
-    """Corpora ship `val.bin` or `test/` beside the training files, where a glob takes them in."""
+    """Refuses training files such as `val.bin` or `test/*`, which a glob easily takes in."""
     root = os.path.commonpath([source.path for source in sources])
     data = [source for source in sources if _inner_suffix(source.path) not in CODE]
     names = {source: str(source.path)[len(root) :].lower() for source in data}
@@ -144,12 +144,12 @@ def _check_is_readable(path: Path, alone: bool) -> None:
         )
 
 
-def _check_no_unpacked_twin(paths: list[Path]) -> None:
-    """`zstd -d` keeps the file that it unpacks, whose documents would then count twice."""
+def _check_no_unpacked_copy(paths: list[Path]) -> None:
+    """Refuses a file beside its unpacked copy, as `zstd -d` leaves it. Both would be read."""
     found = set(paths)
     for path in paths:
-        if path.suffix.lower() in COMPRESSIONS and (twin := path.with_suffix("")) in found:
-            raise TrainError(f"{path}: its unpacked copy {twin.name} is named too; use a glob")
+        if path.suffix.lower() in COMPRESSIONS and (copy := path.with_suffix("")) in found:
+            raise TrainError(f"{path}: its unpacked copy {copy.name} is named too; use a glob")
 
 
 def _check_one_kind(sources: list[Source]) -> None:

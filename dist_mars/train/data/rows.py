@@ -1,4 +1,4 @@
-"""The documents of JSON lines and Parquet files, a row at a time."""
+"""Reads the documents of JSON lines and Parquet files, one at a time."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from io import BufferedReader
 
 from dist_mars.train.data.streams import BUFFER_BYTES, arrow_reading
-from dist_mars.train.data.text import ADVICE, open_text, unless_utf8
+from dist_mars.train.data.text import ADVICE, open_text, refuse_utf8
 from dist_mars.train.errors import TrainError
 
 # Without a limit, a corpus saved as one JSON array would be read whole before it is refused.
@@ -22,7 +22,7 @@ def read_json_lines(raw: BufferedReader, field: str, encoding: str | None) -> It
     with open_text(raw, encoding, "surrogateescape") as file:
         lines = iter(lambda: file.readline(MAX_LINE_CHARS), "")
         # chardet has judged the start, and one short line can pass for UTF-8 by chance.
-        for number, line in enumerate(unless_utf8(lines, file, raw.name, 100_000), start=1):
+        for number, line in enumerate(refuse_utf8(lines, file, raw.name, 100_000), start=1):
             try:
                 if len(line) == MAX_LINE_CHARS:
                     raise TrainError(f"over {MAX_LINE_CHARS:,} characters long; {RAW}")

@@ -22,7 +22,7 @@ ICLOUD = ".icloud"
 def find_files(
     key: str, pattern: str, ignored: Callable[[Path], bool] = lambda path: False
 ) -> list[Path]:
-    """The files of a path, a folder or a glob, in an order that is the same on every machine."""
+    """Returns the files of a path, a folder or a glob, in the same order on every machine."""
     expanded = os.path.expanduser(pattern)
     # A name that exists is taken as it is, even with brackets in it.
     matches = [expanded] if os.path.exists(expanded) else glob.glob(expanded, recursive=True)
@@ -46,7 +46,7 @@ def find_files(
 
 
 def stdlib_files(val_fraction: float) -> tuple[list[Path], list[Path]]:
-    """The running Python's own source, as training files and held-out files."""
+    """Returns the running Python's own source, as training files and held-out files."""
     root = Path(sysconfig.get_path("stdlib"))
     files = []
     for folder, folders, names in os.walk(root):
@@ -72,7 +72,7 @@ def _visible_files(root: Path) -> list[Path]:
 
 
 def _written_by_a_run(path: Path) -> bool:
-    """A run folder among the data must not change the data. It is known by its lock file."""
+    """Returns whether `path` is the output of a run, whose folder is known by its lock file."""
     return any(
         RUN_FILES.fullmatch(part.name) and part.with_name(".lock").exists()
         for part in (path, *path.parents)

@@ -1,4 +1,4 @@
-"""A file's bytes, unpacked as they are read. The only importer of pyarrow, which is optional."""
+"""Decompresses files as they are read. Only this imports pyarrow, which is optional."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ def arrow_reading(path: str, form: str) -> Iterator[Any]:
     try:
         yield pyarrow
     except (OSError, pyarrow.ArrowException) as error:
-        if getattr(error, "errno", None):  # the file system's fault, which may pass
+        if getattr(error, "errno", None):  # a file system error, which a retry may fix
             raise
         cause = first_line(error)
         if "too much memory" in cause:

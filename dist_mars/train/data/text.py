@@ -13,7 +13,7 @@ from dist_mars.train.data.streams import unpacked
 from dist_mars.train.errors import TrainError
 
 CHUNK_CHARS = 1 << 18
-# UTF-8 is known by its structure, and the others by their mark. More would be a guess.
+# UTF-8 is known by its structure, and the others by their BOM. Any other would be a guess.
 UTFS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 ADVICE = "save it as UTF-8, or set data.encoding (cp1252 or utf-16-le, for instance)"
 _UP_TO_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -24,7 +24,7 @@ def read_text(raw: BufferedReader, encoding: str | None) -> Iterator[str]:
     with open_text(raw, encoding) as file:
         chunks = iter(lambda: file.read(CHUNK_CHARS), "")
         # Files joined with `cat` have a byte-order mark at each seam.
-        for piece in unless_utf8(cut_between_words(chunks, drop="\ufeff"), file, raw.name):
+        for piece in refuse_utf8(cut_between_words(chunks, drop="\ufeff"), file, raw.name):
             if "\0" in piece:
                 raise TrainError(
                     f"{raw.name}: holds NUL characters, so it is not {file.encoding} text; "
@@ -34,10 +34,10 @@ def read_text(raw: BufferedReader, encoding: str | None) -> Iterator[str]:
             yield piece
 
 
-def unless_utf8(
+def refuse_utf8(
     pieces: Iterable[str], file: TextIOWrapper, name: str, after: int = 0
 ) -> Iterator[str]:
-    """Refuses UTF-8 that chardet has missed, if it begins `after` so many characters."""
+    """Yields the pieces. Raises if, past `after` characters, a non-UTF file looks like UTF-8."""
     pieces = iter(pieces)
     for piece in pieces:
         after -= len(piece)
@@ -55,7 +55,7 @@ def unless_utf8(
 
 
 def cut_between_words(chunks: Iterable[str], drop: str = "") -> Iterator[str]:
-    """Where text is cut decides some of its tokens, so saved runs depend on these very places."""
+    """Re-cuts the chunks between words. Cuts affect tokens, so stored runs rely on these places."""
     rest = ""
     for chunk in chunks:
         text = rest + chunk.replace(drop, "")

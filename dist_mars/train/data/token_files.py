@@ -1,4 +1,4 @@
-"""Token files: bare `.bin`, llm.c shards and `.npy`, read through memory maps."""
+"""Reads token files through memory maps: bare `.bin`, llm.c shards and `.npy`."""
 
 import bisect
 import itertools
@@ -37,7 +37,7 @@ class TokenFile:
             raise TrainError(f"{self.path}: changed or vanished while in use ({error})") from None
 
     def bounds(self) -> tuple[int, int]:
-        """The smallest and the largest token. Reads the whole file."""
+        """Returns the smallest and the largest token. It reads the whole file."""
         lows, highs = [], []
         for start in range(0, self.count, SCAN_TOKENS):
             tokens = self.read(start, min(SCAN_TOKENS, self.count - start))
@@ -47,7 +47,7 @@ class TokenFile:
 
 
 class TokenStream:
-    """Files read as one sequence, so that how the tokens were cut into files does not matter."""
+    """One sequence of tokens over several files, however the tokens were divided among them."""
 
     def __init__(self, files: list[TokenFile], bos: int | None = None) -> None:
         self._files, self.bos = files, bos
@@ -127,7 +127,7 @@ def _open_llmc(path: Path, head: bytes) -> TokenFile:
 
 
 def _open_bare(path: Path, head: bytes, size: int, dtype: np.dtype) -> TokenFile:
-    """Any bytes are valid tokens, so look for the signs of the formats most often mistaken."""
+    """Opens a file without a header. Any bytes would pass, so it checks for common mistakes."""
     if len(head) == LLMC_HEADER_BYTES:
         magic, _, count = np.frombuffer(head, "<i4", 3).tolist()
         counts_the_rest = count > 0 and size - len(head) in (2 * count, 4 * count)
@@ -150,14 +150,14 @@ def _open_bare(path: Path, head: bytes, size: int, dtype: np.dtype) -> TokenFile
 
 
 def _sample(path: Path, size: int) -> bytes:
-    """Blocks from all over the file, since its start may be padding."""
+    """Returns blocks from all over the file, since its start may be padding."""
     last = (size - 1) // SAMPLE_BLOCK_BYTES
     starts = sorted({last * index // 15 * SAMPLE_BLOCK_BYTES for index in range(16)})
     return b"".join(np.fromfile(path, "u1", SAMPLE_BLOCK_BYTES, offset=at).data for at in starts)
 
 
 def _looks_like_text(sample: bytes) -> bool:
-    """A tenth of all tokens have a control code as their low byte, and text has hardly any."""
+    """Detects text by its lack of control codes, the low byte of a tenth of all tokens."""
     controls = len(sample) - len(sample.translate(None, CONTROL_CODES))
     # A few tokens may lack them by chance, and so may one token that is repeated.
     telling = len(sample) >= (12 if sample.isascii() else 256) and len(set(sample)) > 2

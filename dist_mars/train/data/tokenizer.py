@@ -29,12 +29,12 @@ BAR_DELAY_SECONDS = 0.5
 class Piece(NamedTuple):
     path: Path
     text: str
-    starts: bool  # a document, so the tokenizer's own start goes before it
+    starts: bool  # it starts a document, so the BOS tokens go before it
     ends: bool  # the end-of-text token follows
 
 
 class Tokenizer:
-    """UTF-8 bytes, or a Hugging Face tokenizer, which spreads each batch over the cores."""
+    """Encodes text as UTF-8 bytes, or with a Hugging Face tokenizer on all cores."""
 
     def __init__(self, name: str, bos: bool = False) -> None:
         self._name = name
@@ -52,7 +52,7 @@ class Tokenizer:
     def encode_files(
         self, sources: list[Source], data: DataConfig, progress: bool
     ) -> Iterator[tuple[Path, np.ndarray]]:
-        """The tokens in order, each run of them with its file. A batch may span many files."""
+        """Yields the tokens in order, in arrays, each with the path of its file."""
         batch, chars = [], 0
         # A chunk of text is one thread's job, and two for each core keep them all busy.
         limit = CHUNK_CHARS * (

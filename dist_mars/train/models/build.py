@@ -14,24 +14,24 @@ from dist_mars.train.errors import TrainError
 from dist_mars.train.models.custom import build_custom
 from dist_mars.train.models.gpt import GPT
 from dist_mars.train.models.huggingface import HuggingFaceLM
-from dist_mars.train.models.weights import draw_weights
+from dist_mars.train.models.weights import init_weights
 from dist_mars.train.settings.schema import Config, CustomConfig, GPTConfig, HFConfig
 
 
 @dataclass
 class Blueprint:
-    """`model` may be on the meta device. Once it has memory, `initialize` gives it its weights."""
+    """A model that may be on the meta device. Once it is allocated, `initialize` fills it."""
 
     model: nn.Module
     vocab_size: int
     initialize: Callable[[torch.device], None]
 
 
-def build_model(cfg: Config, judge: bool = True) -> Blueprint:
-    """`judge` refuses pretrained files that do not fit. A checkpoint makes that moot."""
+def build_model(cfg: Config, strict: bool = True) -> Blueprint:
+    """Builds the configured model. `strict` refuses pretrained weights that do not fit it."""
     torch.manual_seed(cfg.seed)
     if isinstance(cfg.model, HFConfig):
-        lm = HuggingFaceLM(cfg.model, sharded=cfg.strategy.name == "fsdp2", judge=judge)
+        lm = HuggingFaceLM(cfg.model, sharded=cfg.strategy.name == "fsdp2", strict=strict)
         built = Blueprint(lm, lm.vocab_size, partial(lm.initialize, cfg.seed))
     elif isinstance(cfg.model, CustomConfig):
         built = Blueprint(build_custom(cfg.model), cfg.model.vocab_size, lambda device: None)
@@ -39,7 +39,7 @@ def build_model(cfg: Config, judge: bool = True) -> Blueprint:
         assert isinstance(cfg.model, GPTConfig)
         with torch.device("meta"):
             gpt = GPT(cfg.model)
-        built = Blueprint(gpt, cfg.model.vocab_size, lambda device: draw_weights(gpt, cfg.seed))
+        built = Blueprint(gpt, cfg.model.vocab_size, lambda device: init_weights(gpt, cfg.seed))
     if cfg.model.activation_checkpointing and not blocks(built.model):
         raise TrainError(
             "model.activation_checkpointing needs the model's layers in an nn.ModuleList"
@@ -48,19 +48,19 @@ def build_model(cfg: Config, judge: bool = True) -> Blueprint:
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    """The layers that repeat: the members of the largest list of modules."""
+    """Returns the layers that repeat: the members of the largest list of modules."""
     stacks: list[list[nn.Module]] = [[]]
     for module in model.modules():
         members = list(module.children())
         alike = len(set(map(type, members))) == 1
         if isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and alike):
-            # A mere container is never called, so nothing can be hung on its forward.
+            # A mere container is never called, so wrapping its forward would do nothing.
             stacks.append([m for m in members if type(m).forward is not nn.Module.forward])
     return max(stacks, key=lambda stack: sum(p.numel() for m in stack for p in m.parameters()))
 
 
 def untied_blocks(model: nn.Module) -> list[nn.Module]:
-    """Those that share no parameter with the rest of the model."""
+    """Returns the blocks that share no parameter with the rest of the model."""
 
     def uses(module: nn.Module) -> Counter[int]:
         return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
@@ -70,7 +70,7 @@ def untied_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def logits_and_aux_loss(output: Any, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Reads what a model's forward has returned."""
+    """Returns the logits and the auxiliary loss, if any, from a model's output."""
     if hasattr(output, "logits"):
         output = output.logits, getattr(output, "aux_loss", None)
     logits, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
@@ -86,11 +86,11 @@ def logits_and_aux_loss(output: Any, tokens: Tensor) -> tuple[Tensor, Tensor | N
 
 
 def compile_and_checkpoint(model: nn.Module, cfg: Config) -> None:
-    """Replaces `forward`, since a wrapping module would change the parameters' names."""
+    """Compiles and checkpoints each block's `forward`. A wrapper would rename the parameters."""
     # Block by block, the code is compiled once and the collectives stay between graphs.
     for block in blocks(model) or [model]:
         if cfg.compile:
             block.forward = torch.compile(block.forward)
-        # Outermost: around a checkpoint, the compiler gives up the whole block at a graph break.
+        # Checkpoint outside compile: the other way, a graph break leaves the block uncompiled.
         if cfg.model.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -1,4 +1,4 @@
-"""What a model asks of its device: memory and arithmetic."""
+"""Estimates a model's memory and FLOPs, and knows the peak speed of common GPUs."""
 
 import math
 from typing import Any
@@ -29,7 +29,7 @@ PEAK_TFLOPS = {
 
 
 def peak_flops(device: torch.device) -> float | None:
-    """None for a device that is not known."""
+    """Returns the device's peak bf16 FLOP/s, or None if it is unknown."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     words = set(name.replace("-", " ").split())
     if "MIG" in words:  # only a part of the card
@@ -39,7 +39,7 @@ def peak_flops(device: torch.device) -> float | None:
 
 @torch.no_grad()
 def flops_per_token(model: nn.Module, cfg: Config, device: torch.device) -> float:
-    """Counts the products of a forward pass; backward has twice as many. Call it on all ranks."""
+    """Returns the FLOPs a token: forward's, and twice that for backward. Call it on all ranks."""
 
     def grouped(rows: Any, experts: Any, *args: Any, **options: Any) -> int:
         return 2 * math.prod(rows) * experts[-1]
@@ -64,18 +64,18 @@ def check_fits(
     logits = at_once * cfg.model.seq_len * vocab_size * 4
     host = sequences * cfg.model.seq_len * 8
     if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
-        _check_room(logits + weights * (not cfg.strategy.cpu_offload), room, "its GPU")
+        capacity = torch.cuda.get_device_properties(device).total_memory
+        _check_capacity(logits + weights * (not cfg.strategy.cpu_offload), capacity, "its GPU")
         host += weights * cfg.strategy.cpu_offload
     else:
         host += weights + logits
-    room = psutil.virtual_memory().total + psutil.swap_memory().total
-    _check_room(host, room // (cfg.nproc or 1), "its share of the machine")
+    capacity = psutil.virtual_memory().total + psutil.swap_memory().total
+    _check_capacity(host, capacity // (cfg.nproc or 1), "its share of the machine")
 
 
-def _check_room(needed: int, room: int, where: str) -> None:
-    if needed > room:
+def _check_capacity(needed: int, capacity: int, where: str) -> None:
+    if needed > capacity:
         raise TrainError(
             f"out of memory: a rank's weights, gradients, batch and logits take "
-            f"{needed / 2**30:,.1f} GiB, and {where} has {room / 2**30:,.1f} GiB; {LESS_MEMORY}"
+            f"{needed / 2**30:,.1f} GiB, and {where} has {capacity / 2**30:,.1f} GiB; {LESS_MEMORY}"
         )

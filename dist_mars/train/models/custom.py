@@ -1,4 +1,4 @@
-"""A class of the user's own, which `model._target_` names."""
+"""Builds the user's own model class, which `model._target_` names."""
 
 import inspect
 import os
@@ -8,7 +8,7 @@ from hydra.utils import instantiate
 from torch import nn
 
 from dist_mars.train.errors import TrainError
-from dist_mars.train.settings.config import escaped
+from dist_mars.train.settings.config import escape
 from dist_mars.train.settings.schema import CustomConfig
 
 
@@ -21,7 +21,7 @@ def build_custom(cfg: CustomConfig) -> nn.Module:
         takes = inspect.signature(target).parameters
         sizes = {key: getattr(cfg, key) for key in ("vocab_size", "seq_len") if key in takes}
         # Hydra resolves the values twice.
-        call = {"_target_": cfg._target_, **sizes, **escaped(escaped(cfg.arguments))}
+        call = {"_target_": cfg._target_, **sizes, **escape(escape(cfg.arguments))}
         model = instantiate(call, _convert_="all")
     except Exception as error:  # the user's code may raise anything, and Hydra wraps it
         cause: BaseException = error

@@ -1,4 +1,4 @@
-"""Hugging Face causal language models and tokenizers: the only user of `transformers`."""
+"""Loads Hugging Face causal language models and tokenizers. Only this imports `transformers`."""
 
 import textwrap
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_mars.train.errors import TrainError
-from dist_mars.train.models.weights import assign, draw_weights, matrices_on_meta, whole
+from dist_mars.train.models.weights import assign, full_tensor, init_weights, matrices_on_meta
 from dist_mars.train.settings.checks import MAX_LAYERS
 from dist_mars.train.settings.schema import HFConfig
 
@@ -22,12 +22,12 @@ NO_CODE = {"trust_remote_code": False}
 class HuggingFaceLM(nn.Module):
     """Gives a Hugging Face model the interface of `GPT`. Call `initialize` before using it."""
 
-    def __init__(self, cfg: HFConfig, sharded: bool = False, judge: bool = True) -> None:
+    def __init__(self, cfg: HFConfig, sharded: bool = False, strict: bool = True) -> None:
         super().__init__()
         self._cfg = cfg
-        mapped = _mapped_model(cfg, judge) if cfg.pretrained and sharded else None
+        mapped = _mapped_model(cfg, strict) if cfg.pretrained and sharded else None
         self._loaded = cfg.pretrained and mapped is None
-        self.lm = _from_pretrained(cfg, torch.float32, judge) if self._loaded else empty_lm(cfg)
+        self.lm = _from_pretrained(cfg, torch.float32, strict) if self._loaded else empty_lm(cfg)
         self._stored: dict[str, Tensor] = {}
         if mapped is not None:
             self._stored = mapped.state_dict()
@@ -54,15 +54,15 @@ class HuggingFaceLM(nn.Module):
             for name, own in self.lm.state_dict().items():
                 assign(own, self._stored.pop(name))
         else:
-            draw_weights(self.lm, seed)
+            init_weights(self.lm, seed)
         for name, param in self.lm.named_parameters():
-            if whole(param).isnan().any():
+            if full_tensor(param).isnan().any():
                 raise TrainError(f"{_source(self._cfg)}: transformers gives no value to {name}")
         self._check_causal(device)
 
     @property
     def config_files(self) -> dict[str, str]:
-        """What `save_pretrained` would write beside the weights."""
+        """Returns the files that `save_pretrained` would write beside the weights."""
         files = {"config.json": self.lm.config.to_json_string()}
         if self._cfg.pretrained and self.lm.can_generate():
             files["generation_config.json"] = self.lm.generation_config.to_json_string()
@@ -70,7 +70,7 @@ class HuggingFaceLM(nn.Module):
 
     @torch.no_grad()
     def _check_causal(self, device: torch.device) -> None:
-        """transformers also loads encoders such as BERT, and leaves their attention two-way."""
+        """Refuses a model that sees later tokens, as encoders such as BERT do."""
         self.eval()
         token = self.vocab_size // 2  # special tokens are at the ends
         with _loading(_source(self._cfg)):  # sizes that do not fit each other show only now
@@ -84,25 +84,25 @@ class HuggingFaceLM(nn.Module):
 
 
 def empty_lm(cfg: HFConfig) -> Any:
-    """The model of this config, with its matrices on the meta device."""
+    """Builds the model of this config, with its matrices on the meta device."""
     with _loading(_source(cfg)) as transformers, matrices_on_meta():
         config = _config(transformers, cfg)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **NO_CODE)
 
 
-def _from_pretrained(cfg: HFConfig, dtype: torch.dtype | str, judge: bool) -> Any:
-    lm, misfits = _load(cfg, dtype)
-    if judge and misfits and cfg.config:  # those that only the user's values bring were asked for
+def _from_pretrained(cfg: HFConfig, dtype: torch.dtype | str, strict: bool) -> Any:
+    lm, mismatches = _load(cfg, dtype)
+    if strict and mismatches and cfg.config:  # ignore mismatches that model.config itself causes
         with suppress(TrainError):
-            misfits &= _load(replace(cfg, config={}), "auto")[1]
-    if judge and misfits:
+            mismatches &= _load(replace(cfg, config={}), "auto")[1]
+    if strict and mismatches:
         raise TrainError(
-            f"the weights of {_source(cfg)} do not fit its config: {min(misfits)}, and "
-            f"{len(misfits) - 1} more. Mend the names or model.config; to go on all the same, save "
-            "the model anew with from_pretrained and save_pretrained"
+            f"the weights of {_source(cfg)} do not fit its config: {min(mismatches)}, and "
+            f"{len(mismatches) - 1} more. Mend the names or model.config; to go on all the same, "
+            "save the model anew with from_pretrained and save_pretrained"
         )
     head, table = lm.get_output_embeddings(), lm.get_input_embeddings()
-    if judge and cfg.config.get("tie_word_embeddings") and head.weight is not table.weight:
+    if strict and cfg.config.get("tie_word_embeddings") and head.weight is not table.weight:
         raise TrainError(f"{_source(cfg)} has a head of its own, so model.config cannot tie it")
     return lm
 
@@ -128,11 +128,11 @@ def _load(cfg: HFConfig, dtype: torch.dtype | str) -> tuple[Any, set[str]]:
     return lm, missing | {f"{name} would be dropped" for name in found["unexpected_keys"]}
 
 
-def _mapped_model(cfg: HFConfig, judge: bool) -> Any:
-    """The model in the dtype of its files, which are then mapped and take no rank's own memory.
+def _mapped_model(cfg: HFConfig, strict: bool) -> Any:
+    """Loads the model in its files' dtype, so that they are memory-mapped and not copied.
 
-    None if that would round a weight, or if the files hold apart what the config ties."""
-    lm = _from_pretrained(cfg, "auto", judge)
+    Returns None if that would round a weight, or if the files untie what the config ties."""
+    lm = _from_pretrained(cfg, "auto", strict)
     from safetensors import safe_open
 
     with _loading(_source(cfg)) as transformers:
@@ -147,7 +147,7 @@ def _mapped_model(cfg: HFConfig, judge: bool) -> Any:
 
 
 def _aux_loss_weight(lm: Any) -> float | None:
-    """The factor with which the model's own loss takes in its routers', if it does."""
+    """Returns the weight of the routers' loss in a mixture of experts, and otherwise None."""
     config = lm.config.get_text_config()
     if not hasattr(config, "output_router_logits") or getattr(lm, "num_experts", 2) < 2:
         return None
@@ -156,7 +156,7 @@ def _aux_loss_weight(lm: Any) -> float | None:
 
 
 def byte_tokenizer() -> Any:
-    """`model.tokenizer=bytes`, as a Hugging Face tokenizer."""
+    """Returns `model.tokenizer=bytes` as a Hugging Face tokenizer."""
     with _loading("model.tokenizer=bytes") as transformers:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -190,7 +190,7 @@ def _config(transformers: Any, cfg: HFConfig) -> Any:
     if "rope_theta" in values and "rope_theta" in (getattr(base, "rope_parameters", None) or {}):
         rope = values.get("rope_parameters", base.rope_parameters)
         values["rope_parameters"] = {**rope, "rope_theta": values.pop("rope_theta")}
-    # transformers would take a misspelt key without a word.
+    # transformers would silently accept a misspelt key.
     if unknown := [key for key in values if not hasattr(base, key)]:
         raise ValueError(f"{type(base).__name__} has no {unknown[0]}; mend model.config")
     for key in ("num_hidden_layers", base.attribute_map.get("num_hidden_layers")):
@@ -200,7 +200,7 @@ def _config(transformers: Any, cfg: HFConfig) -> Any:
         return loader.for_model(base.model_type, **values)
     if isinstance(layers := values.get("num_hidden_layers"), int):
         for key in ("layer_types", "mlp_layer_types"):
-            if kinds := getattr(base, key, None):  # only a list of one kind says how it goes on
+            if kinds := getattr(base, key, None):  # only a list of one kind can be extended
                 values.setdefault(key, kinds[:1] * layers if len({*kinds}) == 1 else kinds[:layers])
     config = loader.from_pretrained(cfg.name, **NO_CODE, **values)
     if values:  # they were set unchecked, and the export would be the first to find a fault

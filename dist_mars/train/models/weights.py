@@ -1,4 +1,4 @@
-"""Gives weights to a model that was built without them, and may have been sharded since."""
+"""Allocates and initializes a model that was built on the meta device, and may be sharded."""
 
 import hashlib
 import math
@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 def matrices_on_meta() -> RemovableHandle:
-    """A context to build in. Buffers and vectors stay real: a constructor may compute them."""
+    """Returns a context that puts new matrices on meta. Buffers and vectors keep their values."""
 
     def to_meta(module: nn.Module, name: str, param: Any) -> Any:
         if param.ndim < 2 or param.is_meta:
@@ -25,7 +25,7 @@ def matrices_on_meta() -> RemovableHandle:
 
 
 def allocate(model: nn.Module, device: torch.device | str) -> None:
-    """Fills what is on the meta device with NaN. `to_empty` would undo ties and wipe buffers."""
+    """Allocates the meta parameters, as NaN. `to_empty` would undo ties and wipe buffers."""
     real = {
         param: nn.Parameter(torch.full_like(param, math.nan, device=device), param.requires_grad)
         for param in model.parameters()
@@ -42,8 +42,8 @@ def tied_names(model: nn.Module) -> dict[str, str]:
     return {name: first[param] for name, param in named if first[param] != name}
 
 
-def whole(param: Tensor) -> Tensor:
-    """On the CPU. For a sharded parameter, every rank has to call this."""
+def full_tensor(param: Tensor) -> Tensor:
+    """Returns the full tensor on the CPU. For a sharded parameter, every rank has to call it."""
     param = param.detach()
     if isinstance(param, DTensor):
         param = param.to(param.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
@@ -51,7 +51,7 @@ def whole(param: Tensor) -> Tensor:
 
 
 def assign(param: Tensor, value: Tensor) -> None:
-    """Keeps this rank's shard of the whole `value`."""
+    """Copies this rank's shard of the full tensor `value` into `param`."""
     param = param.detach()
     if isinstance(param, DTensor):
         value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
@@ -60,8 +60,8 @@ def assign(param: Tensor, value: Tensor) -> None:
 
 
 @torch.no_grad()
-def draw_weights(model: nn.Module, seed: int) -> None:
-    """Has the model's `_init_weights` fill each module, from a seed that its name gives.
+def init_weights(model: nn.Module, seed: int) -> None:
+    """Initializes each module with the model's `_init_weights`, seeded by the module's name.
 
     So the weights do not depend on the random numbers that building the model drew. Children go
     first, as in transformers, since a parent may overwrite their weights."""
@@ -78,16 +78,16 @@ def draw_weights(model: nn.Module, seed: int) -> None:
         drawn.update(own)
         digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
         torch.manual_seed(int.from_bytes(digest[:8], "little"))
-        with _WholeParameters():
+        with _FullParameters():
             owner._init_weights(module)
 
     draw(model, "", model)
 
 
-class _WholeParameters(TorchFunctionMode):
-    """In here a parameter stands for the whole of it, on the CPU; afterwards it keeps its shard.
+class _FullParameters(TorchFunctionMode):
+    """A mode that swaps each parameter for its full CPU tensor, and copies shards back at exit.
 
-    So code that initialises a module draws the same numbers under any sharding, on any device."""
+    Initialization then draws the same numbers under any sharding, on any device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -96,19 +96,19 @@ class _WholeParameters(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        options = {key: self._whole(value) for key, value in (kwargs or {}).items()}
-        return func(*self._whole(args), **options)
+        options = {key: self._to_full(value) for key, value in (kwargs or {}).items()}
+        return func(*self._to_full(args), **options)
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         while self._used:
             assign(*self._used.popitem()[1])
 
-    def _whole(self, value: Any) -> Any:
+    def _to_full(self, value: Any) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(map(self._whole, value))
+            return type(value)(map(self._to_full, value))
         if not isinstance(value, nn.Parameter):
             return value
         if id(value) not in self._used:
-            self._used[id(value)] = value, whole(value)
+            self._used[id(value)] = value, full_tensor(value)
         return self._used[id(value)][1]

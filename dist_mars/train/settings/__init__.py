@@ -1,1 +1,1 @@
-"""The config: its types, its checks, and the optimizers and rates that it names."""
+"""The config: its types, its checks, and the optimizers and schedules that it names."""

@@ -1,4 +1,4 @@
-"""Refuses bad values and impossible mixes before any rank is started."""
+"""Refuses bad values and incompatible options before any rank is started."""
 
 import importlib.util
 import io
@@ -14,7 +14,7 @@ from dist_mars.train.settings.schema import Config, GPTConfig, HFConfig, MarsCon
 
 SHARDED = ("sharded_backward", "sharded_reduce", "sharded")
 
-# Keys that are null, or absent from the chosen group, pass every table.
+# Keys that are null, or absent from the chosen group, are not checked against these tables.
 CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "schedule.decay": ("cosine", "linear", "constant", "wsd"),
@@ -116,7 +116,7 @@ def _check_values(cfg: Config) -> None:
 
 
 def fsdp2_keys(cfg: Config) -> list[str]:
-    """Those that are in use."""
+    """Returns the keys in use that only FSDP2 supports."""
     used = {
         "strategy.replicas": cfg.strategy.replicas != 1,
         "strategy.cpu_offload": cfg.strategy.cpu_offload,

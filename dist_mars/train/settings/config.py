@@ -22,19 +22,19 @@ from dist_mars.train.errors import TrainError, first_line
 from dist_mars.train.settings.checks import check_config, choose_strategy, fsdp2_keys
 from dist_mars.train.settings.schema import KINDS, Config, CustomConfig
 from dist_mars.train.settings.stored import (
+    CHOICE_KEYS,
     NOT_INHERITED,
-    TELLING_KEYS,
-    completed,
     dotted,
     inherited,
     is_within,
     unflatten,
+    with_later_keys,
 )
 from dist_mars.train.settings.yaml_files import MARK, MarkedFiles, UsersFiles
 
 CONFIG_DIR = Path(str(files("dist_mars.configs"))).resolve()
 GROUPS = ("model", "data", "optimizer", "strategy", "recipe")
-# Taken as they are: Hydra's grammar has a meaning for the commas and brackets that names hold.
+# Keys whose values are read literally, since Hydra would parse commas and brackets in a path.
 TEXT_KEYS = (
     "run_dir",
     "init_from",
@@ -52,7 +52,7 @@ CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
 def load_config(
     overrides: list[str], stored_in: Callable[[str], dict[str, Any] | None] = lambda folder: None
 ) -> Config:
-    """`stored_in` gives the config of the run in a folder, for one that resumes or branches."""
+    """Composes and checks the config. `stored_in` returns a run folder's stored config, if any."""
     folders, overrides = _take_config_dirs(overrides)
     quoted = [_prepare(override, folders) for override in overrides]
     try:
@@ -66,12 +66,12 @@ def load_config(
                 typed = _typed_keys(quoted, folders, composed, stored)
                 if key == "branch_from" and "data.path" in typed:
                     typed.add("data")  # how the old files were read says nothing of the new
-                kept = unflatten(escaped(inherited(stored, typed)))
+                kept = unflatten(escape(inherited(stored, typed)))
                 today: Any = OmegaConf.to_container(composed)
-                composed = cast(DictConfig, OmegaConf.merge(kept, _only(typed, today)))
+                composed = cast(DictConfig, OmegaConf.merge(kept, _select(typed, today)))
                 break
         if "_target_" in list(composed.model):
-            composed = _with_arguments_apart(composed)
+            composed = _nest_model_arguments(composed)
         schema = OmegaConf.structured(Config)
         for group, kinds in KINDS.items():
             if composed[group].get("kind") not in kinds:
@@ -100,7 +100,7 @@ def load_config(
 
 
 def flatten(cfg: Config) -> dict[str, Any]:
-    """The config under dotted keys, as they are typed on the command line."""
+    """Returns the config under dotted keys, as they are typed on the command line."""
     return dotted(_tree(cfg))
 
 
@@ -109,21 +109,21 @@ def to_yaml(cfg: Config) -> str:
 
 
 def as_typed(key: str, path: Path) -> str:
-    """An override that a shell leaves as it is."""
+    """Returns the override `key=path`, quoted for a shell."""
     return shlex.quote(f"{key}={path}")
 
 
 def literal(text: Path | str) -> str:
-    """A value that Hydra takes for nothing but this text."""
+    """Quotes `text`, so that Hydra reads it as a plain string."""
     return QuotedString(str(text), Quote.single).with_quotes()
 
 
-def escaped(tree: Any) -> Any:
-    """So that OmegaConf takes no text in it for an interpolation."""
+def escape(tree: Any) -> Any:
+    """Escapes `${` in every string of `tree`, so that OmegaConf does not interpolate it."""
     if isinstance(tree, dict):
-        return {key: escaped(value) for key, value in tree.items()}
+        return {key: escape(value) for key, value in tree.items()}
     if isinstance(tree, list):
-        return [escaped(value) for value in tree]
+        return [escape(value) for value in tree]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", tree) if isinstance(tree, str) else tree
 
 
@@ -142,39 +142,39 @@ def help_text(overrides: list[str]) -> str:
     )
 
 
-def _with_arguments_apart(composed: DictConfig) -> DictConfig:
-    """The schema cannot know the keys that a user's class takes."""
+def _nest_model_arguments(composed: DictConfig) -> DictConfig:
+    """Moves a custom model's own keys to `model.arguments`, as the schema cannot list them."""
     tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     ours = {field.name for field in fields(CustomConfig)} - {"arguments"}
     model = tree["model"]
     arguments = {key: model.pop(key) for key in list(model) if key not in ours}
     model.update(kind="custom", arguments=arguments)
-    return OmegaConf.create(escaped(tree))
+    return OmegaConf.create(escape(tree))
 
 
 def _typed_keys(
     overrides: list[str], folders: list[Path], composed: DictConfig, stored: dict[str, Any]
 ) -> set[str]:
-    """Those of the command and the user's files, and each group that gets another choice."""
+    """Returns the keys and groups that the command or the user's files set anew."""
     named = {override.partition("=")[0].lstrip("+~") for override in overrides}
     marked = _values(_compose(_choices_in(overrides), folders, MarkedFiles)) if folders else {}
     typed = named - set(GROUPS) | {key for key, value in marked.items() if value == MARK}
-    today, plain, stored = _values(composed), _values(_compose([], [])), completed(stored)
+    today, plain, stored = _values(composed), _values(_compose([], [])), with_later_keys(stored)
     if "model._target_" in today:
         today["model.kind"] = "custom"
-    for group, keys in TELLING_KEYS.items():
+    for group, keys in CHOICE_KEYS.items():
         choice, default, own = ([x.get(key) for key in keys] for x in (today, plain, stored))
         if choice != own and (group in named or choice != default):
             typed.add(group)
     return typed | NOT_INHERITED
 
 
-def _only(typed: set[str], tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _select(typed: set[str], tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     kept = {}
     for name, value in tree.items():
         if is_within(key := f"{prefix}{name}", typed):
             kept[name] = value
-        elif isinstance(value, dict) and ((part := _only(typed, value, f"{key}.")) or not value):
+        elif isinstance(value, dict) and ((part := _select(typed, value, f"{key}.")) or not value):
             kept[name] = part
     return kept
 
@@ -194,7 +194,7 @@ def _tree(cfg: Config) -> dict[str, Any]:
 
 
 def _take_config_dirs(words: list[str]) -> tuple[list[Path], list[str]]:
-    """The folders that `--config-dir` names, and the other words."""
+    """Splits the arguments into the folders of `--config-dir` and the overrides."""
     folders, overrides, rest = [], [], iter(words)
     for word in rest:
         flag, equals, value = word.partition("=")
@@ -210,7 +210,7 @@ def _take_config_dirs(words: list[str]) -> tuple[list[Path], list[str]]:
 
 def _compose(overrides: list[str], folders: list[Path], source: Any = UsersFiles) -> DictConfig:
     if folders:
-        urls = ",".join(literal(escaped(f"{source.scheme()}://{folder}")) for folder in folders)
+        urls = ",".join(literal(escape(f"{source.scheme()}://{folder}")) for folder in folders)
         overrides = [*overrides, f"hydra.searchpath=[{urls}]"]
     with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         return compose("train", overrides)
@@ -234,7 +234,7 @@ def _prepare(override: str, folders: list[Path]) -> str:
             raise TrainError(f"{override} names two files; rename the one in --config-dir")
     if key.lstrip("+") in TEXT_KEYS and not value:
         raise TrainError(f"{key} is empty")
-    value = escaped(value)
+    value = escape(value)
     return f"{key}={literal(value) if _is_bare_text(key, value) else value}"
 
 
@@ -253,7 +253,7 @@ def _is_bare_text(key: str, value: str) -> bool:
 
 
 def _explain(error: HydraException, overrides: list[str], folders: list[Path]) -> str:
-    """Hydra's advice for an unknown key is to add it with `+`, which the schema would refuse."""
+    """Rewords Hydra's error. Hydra would advise adding an unknown key with `+`, which fails."""
     unknown = re.match(r"Could not override '(.+?)'", str(error))
     if not unknown:
         culprit = getattr(error, "override", None)

@@ -1,4 +1,4 @@
-"""Which optimizer trains which parameters, and with which options."""
+"""Chooses the optimizers, their parameter groups and their options from the config."""
 
 import inspect
 from collections.abc import Callable
@@ -23,8 +23,8 @@ class OptimizerPlan(NamedTuple):
     options: dict[str, Any]
 
 
-def _tables(model: nn.Module, with_head: bool) -> set[Tensor]:
-    """What `param_groups` spares from decay or, `with_head`, from a matrix type. No vectors."""
+def _embeddings(model: nn.Module, with_head: bool) -> set[Tensor]:
+    """Returns the embeddings, or `with_head` every matrix that `param_groups` leaves to AdamW."""
     key, value = ("mars_type", "adamw") if with_head else ("weight_decay", 0)
     spared = [group for group in param_groups(model, "muon") if group.get(key) == value]
     return {p for group in spared for p in group["params"] if p.ndim >= 2}
@@ -33,10 +33,10 @@ def _tables(model: nn.Module, with_head: bool) -> set[Tensor]:
 def choose_groups(
     cfg: OptimizerConfig,
     model: nn.Module,
-    tables: Callable[[nn.Module, bool], set[Tensor]] = _tables,
+    embeddings: Callable[[nn.Module, bool], set[Tensor]] = _embeddings,
     overrides: dict[str, Group] | None = None,
 ) -> list[Group]:
-    """With names for parameters, as a checkpoint stores them."""
+    """Returns a new run's groups, with names in place of parameters, as checkpoints store them."""
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
     groups: list[Group] = [{"params": list(names)}]
     try:
@@ -45,14 +45,14 @@ def choose_groups(
                 groups = _auto_groups(cfg, model, overrides)
             for key in ("mars_type", "gamma"):
                 if (value := getattr(cfg, f"embedding_{key}")) is not None:
-                    groups = _set_apart(groups, tables(model, True), **{key: value})
+                    groups = _split_off(groups, embeddings(model, True), **{key: value})
         else:
             if isinstance(cfg, MuonConfig):
-                hidden = {p for p in names if p.ndim == 2} - tables(model, True)
-                groups = _set_apart(groups, hidden, muon=True)
-            groups = _set_apart(groups, {p for p in names if p.ndim < 2}, weight_decay=0.0)
+                hidden = {p for p in names if p.ndim == 2} - embeddings(model, True)
+                groups = _split_off(groups, hidden, muon=True)
+            groups = _split_off(groups, {p for p in names if p.ndim < 2}, weight_decay=0.0)
         if not cfg.decay_embeddings:
-            groups = _set_apart(groups, tables(model, False), weight_decay=0.0)
+            groups = _split_off(groups, embeddings(model, False), weight_decay=0.0)
     except TypeError as error:  # a scripted model hides the kinds of its layers
         raise TrainError(f"optimizer: {error}, or use optimizer=mars or adamw") from None
     return [{**group, "params": [names[p] for p in group["params"]]} for group in groups]
@@ -61,7 +61,7 @@ def choose_groups(
 def plan_optimizers(
     cfg: OptimizerConfig, model: nn.Module, named: list[Group]
 ) -> list[OptimizerPlan]:
-    """One plan, or two for torch's Muon, which takes hidden matrices only."""
+    """Returns one plan, or two for torch's Muon, which takes only the hidden matrices."""
     params = dict(model.named_parameters())
     groups = [{**group, "params": [params[name] for name in group["params"]]} for group in named]
     if isinstance(cfg, MarsConfig):
@@ -83,7 +83,7 @@ def plan_optimizers(
 
 
 def check_options(cfg: OptimizerConfig) -> None:
-    """Lets the optimizers judge their own options, on a model of a few weights."""
+    """Builds the optimizers on a tiny model, so that they refuse bad options early."""
     model = nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 3), nn.Linear(3, 2))
     if isinstance(cfg, MarsConfig):  # only the ranks know whether their device has a fused kernel
         cfg = replace(cfg, fused=None)
@@ -141,7 +141,7 @@ def _drop_last_grad(group: Group, options: dict[str, Any]) -> Group:
     return group | {"keep_last_grad": False}
 
 
-def _set_apart(groups: list[Group], tensors: set[Tensor], **options: Any) -> list[Group]:
+def _split_off(groups: list[Group], tensors: set[Tensor], **options: Any) -> list[Group]:
     """Moves these tensors into groups of their own, which also get `options`."""
     result = []
     for group in groups:

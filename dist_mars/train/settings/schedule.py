@@ -1,4 +1,4 @@
-"""The rate of each step. It needs no state, so a resume cannot lose its place."""
+"""Computes the learning rate from the step alone, so that a resume has no state to restore."""
 
 import math
 
@@ -6,7 +6,7 @@ from dist_mars.train.settings.schema import Config
 
 
 def learning_rate(cfg: Config, step: int) -> float:
-    """Steps count from 1."""
+    """Returns the learning rate of `step`, which counts from 1."""
     schedule = cfg.schedule
     if step <= schedule.warmup_steps:
         return cfg.optimizer.lr * step / schedule.warmup_steps
@@ -20,7 +20,7 @@ def learning_rate(cfg: Config, step: int) -> float:
 
 
 def end_of_hold(cfg: Config) -> int | None:
-    """Under wsd, the last step before the decay."""
+    """Returns the last step before the decay under the wsd schedule, and otherwise None."""
     schedule = cfg.schedule
     if schedule.decay != "wsd":
         return None

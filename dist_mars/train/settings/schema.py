@@ -36,7 +36,7 @@ class HFConfig(ModelConfig):
 class CustomConfig(ModelConfig):
     _target_: str
     vocab_size: int = 256
-    # The constructor's. They are typed beside `_target_`, as Hydra has it.
+    # The constructor's arguments. The user writes them beside `_target_`, as usual in Hydra.
     arguments: dict[str, Any] = field(default_factory=dict)
 
 

@@ -1,4 +1,4 @@
-"""A run that goes on keeps its settings, but for those that the user types again."""
+"""Reads a stored run's config. A resumed run keeps it, except for what the user sets again."""
 
 from dataclasses import MISSING, fields, is_dataclass
 from functools import reduce
@@ -23,38 +23,38 @@ WHEN_ABSENT = {
 }
 # These tell a group's built-in choices apart. The other values of a choice may change between
 # releases, and it is still the choice that a stored run made.
-TELLING_KEYS = {
+CHOICE_KEYS = {
     "model": ("model.kind", "model.width", "model.pretrained"),
     "optimizer": ("optimizer.kind", "optimizer.mars_type", "optimizer.weight_decay_1d"),
     "strategy": ("strategy.name",),
 }
-# These describe the command, and the machine, which the folder may have left.
+# These describe the command or the machine, and the run folder may have moved to another.
 NOT_INHERITED = {"run_dir", "init_from", "branch_from", "nproc", "device", "data.cache_dir"}
 
 
-def is_whole(stored: dict[str, Any]) -> bool:
-    """Whether it has, with their types, the keys that are read before any schema checks them."""
+def has_required_keys(stored: dict[str, Any]) -> bool:
+    """Returns whether the keys that are read before the schema's check exist, with their types."""
     types = {"steps": int, "model.seq_len": int, "schedule.warmup_steps": int}
     types |= dict.fromkeys(("model.kind", "model.tokenizer", "schedule.decay"), str)  # type: ignore[arg-type]
     typed = all(type(stored.get(key)) is kind for key, kind in types.items())
     return typed and dotted(unflatten(stored)) == stored
 
 
-def completed(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored config with the keys that later releases added."""
+def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored config with the keys that later releases added."""
     config = {key: WHEN_ABSENT.get(key, value) for key, value in _defaults(stored).items()} | stored
-    if "strategy.compress" not in stored:  # then false was the default, and cost no traffic
+    if "strategy.compress" not in stored:  # in that release, false only cost memory
         config["strategy.shard_grads"] = True
     return config
 
 
 def inherited(stored: dict[str, Any], typed: set[str]) -> dict[str, Any]:
-    """The stored values that go on. `typed` has keys, and groups of keys."""
+    """Returns the stored values outside `typed`, the keys and groups that the user set again."""
     known = _defaults(stored)
     open_ended = "model." if stored.get("model.kind") == "custom" else "model.config."
     kept = {
         key: value
-        for key, value in completed(stored).items()
+        for key, value in with_later_keys(stored).items()
         if (key in known or key.startswith(open_ended)) and not is_within(key, typed)
     }
     for key, value in kept.items():
@@ -89,7 +89,7 @@ def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def _defaults(stored: dict[str, Any], schema: Any = Config, prefix: str = "") -> dict[str, Any]:
-    """Of every key that a config of these kinds has."""
+    """Returns the default of every key that this kind of model and optimizer has."""
     flat = {}
     for field in fields(schema):
         key = prefix + field.name

@@ -20,13 +20,13 @@ MARK = "<from a file of the user's>"
 
 
 def read_yaml(path: Path) -> str:
-    """The text of a mapping that stays small when its aliases are written out."""
+    """Returns a YAML mapping's text. Refuses one that is too large, with its aliases expanded."""
     with open(path, "rb") as file:
         raw = file.read(MAX_BYTES + 1)
     try:
         if len(raw) > MAX_BYTES:
             raise ValueError(f"over {MAX_BYTES:,} bytes; shorten it")
-        text = raw.decode(json.detect_encoding(raw))  # YAML and JSON tell theirs in the same way
+        text = raw.decode(json.detect_encoding(raw))  # YAML marks its encoding as JSON does
         nodes = [yaml.compose(text, yaml.SafeLoader)]
         if not isinstance(nodes[0], yaml.MappingNode | None):
             raise ValueError("it must hold lines of the form key: value")
@@ -43,7 +43,7 @@ def read_yaml(path: Path) -> str:
 
 
 class UsersFiles(FileConfigSource):
-    """Hydra's own source expands any alias, and misses a header behind a byte-order mark."""
+    """A Hydra source for the user's files. Unlike Hydra's, it limits aliases and skips a BOM."""
 
     @staticmethod
     def scheme() -> str:
@@ -62,7 +62,7 @@ class UsersFiles(FileConfigSource):
 
 
 class MarkedFiles(UsersFiles):
-    """The same files with `MARK` for each value, which shows the keys that they end up setting."""
+    """A source that replaces each value with `MARK`, to show which keys the user's files set."""
 
     @staticmethod
     def scheme() -> str:

@@ -14,7 +14,7 @@ from trainer_runs import LLAMA, before_step, built, column, saved, tiny, train_h
 
 from dist_mars.bench.soak import read_checkpoint
 from dist_mars.train import loop, step
-from dist_mars.train.errors import Diverged, TrainError, exit_status, explaining
+from dist_mars.train.errors import Diverged, TrainError, exit_status, explain_errors
 from dist_mars.train.metrics import draw, read_metrics
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -183,7 +183,7 @@ def test_what_cannot_fit_is_one_line(tmp_path, model, message):
 
 
 def test_memory_that_runs_out_later_and_a_name_too_long_are_refusals(tmp_path):
-    with pytest.raises(TrainError, match="out of memory; lower micro_batch_size"), explaining():
+    with pytest.raises(TrainError, match="out of memory; lower micro_batch_size"), explain_errors():
         torch.empty(2**58)
     with pytest.raises(OSError) as caught:
         train_here(tiny(tmp_path, "x" * 300))

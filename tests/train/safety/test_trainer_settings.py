@@ -11,7 +11,7 @@ from dist_mars.train.checkpoints.run_folder import run_config
 from dist_mars.train.errors import TrainError
 from dist_mars.train.settings import config, schema
 from dist_mars.train.settings.config import CONFIG_DIR, flatten, load_config
-from dist_mars.train.settings.stored import TELLING_KEYS
+from dist_mars.train.settings.stored import CHOICE_KEYS
 
 
 def resumed(first, again, without=()):
@@ -77,12 +77,12 @@ def test_a_file_of_the_users_counts_as_typed(tmp_path):
     assert (cfg.log.every, cfg.log.progress) == (7, False)
 
 
-@pytest.mark.parametrize("group", TELLING_KEYS)
+@pytest.mark.parametrize("group", CHOICE_KEYS)
 def test_the_built_in_choices_can_be_told_apart(group):
     paths = [path for path in (CONFIG_DIR / group).glob("*.yaml") if path.stem != "auto"]
     words = [[f"{group}={p.stem}", *["model._target_=a.B"] * (p.stem == "custom")] for p in paths]
     configs = [flatten(load_config(overrides)) for overrides in words]
-    assert len({tuple(map(flat.get, TELLING_KEYS[group])) for flat in configs}) == len(paths)
+    assert len({tuple(map(flat.get, CHOICE_KEYS[group])) for flat in configs}) == len(paths)
 
 
 @pytest.mark.parametrize("more", ["", "+model.a={_target_:os.getcwd}", "+model.a=[{_target_:x}]"])
