@@ -11,7 +11,7 @@ import torch
 
 from dist_mars.bench.convergence import report
 from dist_mars.bench.convergence.arms import ARMS, DEFAULT_ARMS, MODELS, SIZE, Run
-from dist_mars.bench.convergence.runs import load_finished, run_missing, time_steps
+from dist_mars.bench.convergence.runs import Pool, load_finished, run_missing, time_steps
 from dist_mars.bench.convergence.search import Search
 from dist_mars.train.errors import TrainError
 from dist_mars.train.files import replace_file
@@ -31,8 +31,9 @@ def main(argv: list[str]) -> None:
     ]
     try:
         done = load_finished(args.out, searches, args.overrides)
-        run_missing(args.out, searches, args.overrides, args.workers, done)
-        seconds = time_steps(args.out, [search.start for search in searches], args.overrides)
+        with Pool(args.workers) as pool:
+            run_missing(pool, args.out, searches, args.overrides, done)
+            seconds = time_steps(pool, args.out, [s.start for s in searches], args.overrides)
     except TrainError as error:
         parser.exit(2, f"error: {error}\n")
     except KeyboardInterrupt:

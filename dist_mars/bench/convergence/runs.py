@@ -35,6 +35,14 @@ from dist_mars.train.world import World, join_world
 TIMED_STEPS = 60
 
 
+class Pool(ProcessPoolExecutor):
+    """One-thread workers that outlive their runs, since starting one takes seconds."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers, multiprocessing.get_context("spawn"), _start_worker)
+        self.workers = workers
+
+
 def load_finished(out: Path, searches: list[Search], extra: list[str]) -> dict[str, Curve]:
     configs = {}
     for start in (search.start for search in searches):
@@ -56,37 +64,32 @@ def load_finished(out: Path, searches: list[Search], extra: list[str]) -> dict[s
 
 
 def run_missing(
-    out: Path, searches: list[Search], extra: list[str], workers: int, done: dict[str, Curve]
+    pool: Pool, out: Path, searches: list[Search], extra: list[str], done: dict[str, Curve]
 ) -> None:
+    """Trains the runs that the searches ask for, and adds their curves to `done`."""
     running: dict[Future[Curve], Run] = {}
-    # The workers outlive their runs, since starting one takes as long as a good part of a run.
-    with _pool(workers) as pool:
-        while True:
-            runs = [run for search in searches for part in search.plan(done) for run in part]
-            waiting = [run for run in runs if run.name not in done and run not in running.values()]
-            for run in waiting[: workers - len(running)]:
-                running[pool.submit(_train, run, extra, out / run.name)] = run
-            if not running:
-                return
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                name = running.pop(future).name
-                done[name] = future.result()
-                print(f"{name}: validation loss {final_loss(done[name]):.4f}", flush=True)
+    while True:
+        runs = [run for search in searches for part in search.plan(done) for run in part]
+        waiting = [run for run in runs if run.name not in done and run not in running.values()]
+        # No run is queued: after Ctrl-C, the pool would still start it.
+        for run in waiting[: pool.workers - len(running)]:
+            running[pool.submit(_train, run, extra, out / run.name)] = run
+        if not running:
+            return
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            name = running.pop(future).name
+            done[name] = future.result()
+            print(f"{name}: validation loss {final_loss(done[name]):.4f}", flush=True)
 
 
-def time_steps(out: Path, runs: list[Run], extra: list[str]) -> dict[str, float]:
+def time_steps(pool: Pool, out: Path, runs: list[Run], extra: list[str]) -> dict[str, float]:
     """Returns each arm's seconds a step. If one is new, all are timed again, to be comparable."""
     path = out / "step_seconds.json"
     seconds: dict[str, float] = json.loads(path.read_text()) if path.exists() else {}
     if any(run.key not in seconds for run in runs):
-        with _pool(1) as pool:
-            seconds = dict(zip((run.key for run in runs), pool.submit(_time, runs, extra).result()))
+        seconds = dict(zip((run.key for run in runs), pool.submit(_time, runs, extra).result()))
         replace_file(path, json.dumps(seconds, indent=1))
     return seconds
-
-
-def _pool(workers: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
 
 
 def _start_worker() -> None:
