@@ -41,17 +41,13 @@ def test_the_page_trains_stops_resumes_exports_and_loads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    script, run, log = (
-        Path(sys.executable).with_name("dist-mars"),
-        Path("runs/llama"),
-        tmp_path / "log",
-    )
+    run, log = Path("runs/llama"), tmp_path / "log"
 
     exec(corpus, {})
     assert Path("corpus/00.jsonl.zst").read_bytes().startswith(b"\x28\xb5\x2f\xfd")
     Path("conf/recipe").mkdir(parents=True)
     Path("conf/recipe/llama.yaml").write_text(recipe)
-    with started([script, *start], log) as job:
+    with started(["dist-mars", *start], log) as job:
         wait_until(lambda: last_step(run) >= 3, job)
         job.send_signal(signal.SIGINT)
         assert job.wait(60) == 130
@@ -68,7 +64,7 @@ def test_the_page_trains_stops_resumes_exports_and_loads(tmp_path, monkeypatch):
     exec(load, names)
 
     cfg = load_config(start[1:])
-    held_out = load_corpus(cfg.data, cfg.model, 256).val
+    held_out = load_corpus(cfg.data, cfg.model, 256, progress=False).val
     batches = val_batches(held_out, cfg, World(0, 1, torch.device("cpu"), None))
     tokens = torch.cat([micro.tokens for micro in batches])
     loss = F.cross_entropy(names["model"](tokens[:, :-1]).logits.transpose(1, 2), tokens[:, 1:])

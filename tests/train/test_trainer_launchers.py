@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import time
 from contextlib import ExitStack
 
@@ -47,7 +46,7 @@ def test_under_srun_a_bad_corpus_on_one_node_is_named_on_the_other(tmp_path):
     (tmp_path / "bad.jsonl").write_text("{")
     with socket.create_server(("127.0.0.1", 0)) as free:
         job = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free.getsockname()[1]} SLURM_STEP_NUM_TASKS=2"
-    command = [sys.executable, "-m", "dist_mars.cli", "train", *tiny(tmp_path, "run")]
+    command = ["dist-mars", "train", *tiny(tmp_path, "run")]
     with ExitStack() as stack:
         ranks = [
             stack.enter_context(

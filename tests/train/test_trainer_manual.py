@@ -76,7 +76,8 @@ def test_commands_run(page, tmp_path, monkeypatch, one_rank):
                 cli.main(words[1:])
         else:
             line = line.replace("torchrun", "torchrun --local-addr=127.0.0.1")
-            script = f"{line} {SMALL} steps=2 run_dir=own-{number}"
+            # One rank for the launch script: test_trainer_processes.py runs it with two.
+            script = f"{line} {SMALL} nproc=1 steps=2 run_dir=own-{number}"
             with started(["bash", "-c", script], tmp_path / "log") as job:
                 assert job.wait(120) == 0
             assert last_step(Path(f"own-{number}")) == 2

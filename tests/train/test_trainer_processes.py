@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 import ranks
 from trainer_runs import (
     ROOT,
+    before_step,
     column,
     family,
     kill_family,
@@ -51,26 +51,28 @@ def test_one_node_trains_on_loopback_and_saves_on_sigterm(tmp_path):
     assert "Traceback" not in output and "Warning" not in output
 
 
+def lose_the_console_at_step_3(rank, folder, overrides):
+    reader, writer = os.pipe()
+    os.dup2(writer, 1)
+    os.dup2(writer, 2)
+
+    def interrupt(number, batch):
+        if number == 3:
+            os.close(reader)  # as when Ctrl-C ends `tee`
+            signal.raise_signal(signal.SIGINT)
+
+    before_step(pytest.MonkeyPatch(), interrupt)
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    assert launch.launch(overrides) == 143
+    sys.stdout.flush()  # Python does this at exit, and an error would change the status
+    sys.stderr.flush()
+
+
 def test_a_rank_whose_console_is_gone_still_saves(tmp_path):
     overrides = tiny(tmp_path, "run", "steps=100000", "checkpoint.every=0", "log.progress=true")
-    one_rank = {"WORLD_SIZE": "1", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}
-    store = launch._loopback_store()
-    one_rank |= {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    job = subprocess.Popen(
-        [sys.executable, "-m", "dist_mars.train", *overrides],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env={**os.environ, "OMP_NUM_THREADS": "1", **one_rank},
-    )
-    try:
-        wait_until(lambda: last_step(tmp_path / "run") > 1, job)
-        job.stdout.close()  # as when Ctrl-C ends `tee`
-        job.send_signal(signal.SIGINT)
-        assert job.wait(60) == 143
-    finally:
-        job.kill()
+    ranks.run(1, lose_the_console_at_step_3, overrides, backend=None)
     (saved,) = complete_checkpoints(tmp_path / "run/checkpoints")
-    assert saved.name == f"step-{last_step(tmp_path / 'run'):08d}"
+    assert saved.name == "step-00000003" and last_step(tmp_path / "run") == 3
 
 
 def test_a_bad_file_is_one_message_and_is_not_retried(tmp_path):

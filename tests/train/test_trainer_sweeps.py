@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -40,7 +39,7 @@ def test_a_diverged_job_does_not_lose_the_next(tmp_path):
     (folder / "recipe").mkdir(parents=True)
     (folder / "recipe/mine.yaml").write_text("# @package _global_\nnproc: 1\nseed: 7\n")
     overrides = ["-cd", folder, *tiny(folder, "sweep", "recipe=mine", "optimizer.lr=1e30,0.01")]
-    command = [Path(sys.executable).with_name("dist-mars"), "train", *overrides, "--multirun"]
+    command = ["dist-mars", "train", *overrides, "--multirun"]
     with started(command, tmp_path / "log") as job:
         assert job.wait(150) == 2
     first, second = table((tmp_path / "log").read_text())

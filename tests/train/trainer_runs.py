@@ -1,6 +1,7 @@
 """Small trainer runs, for the tests in this folder."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import time
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import ranks
 import torch
 import torch.distributed as dist
 
+from dist_mars import cli
 from dist_mars.train import loop, step
 from dist_mars.train.checkpoints.run_folder import run_config
 from dist_mars.train.loop import train
@@ -97,12 +100,51 @@ def kill_family(process):
     process.wait(30)
 
 
+class Forked:
+    """`dist-mars ARGS` as a `Popen`, but forked from a server that has already imported torch."""
+
+    def __init__(self, args, log, env):
+        self._process = ranks.CONTEXT.Process(target=_run_command, args=(args, log, env))
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        self.returncode = self._process.exitcode
+        return self.returncode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        assert self.poll() is not None, f"still running after {timeout} s"
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _run_command(args, log, env):
+    gc.freeze()  # or the collector would walk all that the server imported
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(log.parent)
+    torch.set_num_threads(1)
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    cli.main(list(map(str, args)))
+
+
 @contextlib.contextmanager
 def started(command, log, **environment):
-    """A process of which nothing is left afterwards."""
+    """Starts a process, and kills it with its children afterwards.
+
+    A command that begins with the bare word `dist-mars` is forked, which saves seconds of imports.
+    """
+    env = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
     with open(log, "a") as file:
-        env = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=env, cwd=log.parent)
+        if command[0] == "dist-mars":
+            process = Forked(command[1:], log, env)
+        else:
+            process = subprocess.Popen(command, stdout=file, stderr=file, env=env, cwd=log.parent)
     try:
         yield process
     finally:

@@ -1,12 +1,17 @@
 import json
 import math
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import manual
 import pytest
 import torch
-from trainer_runs import tiny
+from trainer_runs import Forked, tiny
 
 from dist_mars import Mars, cli, param_groups
+from dist_mars.bench import soak
 from dist_mars.bench.convergence import _parser
 from dist_mars.bench.convergence.arms import ARMS, Run
 from dist_mars.bench.convergence.runs import set_adamw_beta1
@@ -116,7 +121,12 @@ def test_the_manuals_studies_name_arms_and_options_that_exist():
 
 
 @pytest.mark.slow
-def test_soak_with_one_kill(tmp_path, capsys):
+def test_soak_with_one_kill(tmp_path, monkeypatch, capsys):
+    def popen(command, stdout, stderr):
+        assert command[:3] == [sys.executable, "-m", "dist_mars.cli"]
+        return Forked(command[3:], Path(stdout.name), dict(os.environ))
+
+    monkeypatch.setattr(soak, "subprocess", SimpleNamespace(Popen=popen))
     run = tiny(tmp_path, "unused", "nproc=1", "steps=60", "checkpoint.every=10")
     cli.main(
         [
