@@ -67,7 +67,7 @@ def _at_previous_weights(plan: StepPlan, sharding: Sharding) -> Iterator[None]:
 
     def forget_copies() -> None:
         torch.clear_autocast_cache()
-        for module in fsdp_modules:  # a forward without backward leaves the root gather_state
+        for module in fsdp_modules:  # a forward without backward leaves the root unsharded
             module.reshard()
 
     params = plan.params

@@ -16,9 +16,9 @@ from dist_mars.engine.scripted import scripted_step
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Step
-from dist_mars.options import Options, checked_as_new, read_options, refuse_for_part_of_model
+from dist_mars.options import Options, check_no_global_options, read_options, validate_new_group
 from dist_mars.primitives.strides import is_dense
-from dist_mars.primitives.upload import refuse_set_up_under_capture
+from dist_mars.primitives.upload import check_not_capturing
 from dist_mars.state_dict.convert import convert_in_place
 
 # torch's DDP hooks call `step` from the threads that complete their collectives.
@@ -92,7 +92,7 @@ class _FunctionalMars:
             Settings([options]).check_splits(params, 0)
             self._part_of_model = _is_built_by_a_wrapper()
             if self._part_of_model:
-                refuse_for_part_of_model(options._asdict())
+                check_no_global_options(options._asdict())
         if len(params) == 0 and not _allow_empty_param_list:
             raise ValueError("optimizer got an empty parameter list")
         self.options = options
@@ -189,7 +189,7 @@ class _FunctionalMars:
     ) -> None:
         group = self._options_now()._asdict() | self.param_group
         if self._part_of_model:
-            refuse_for_part_of_model(group)
+            check_no_global_options(group)
         settings = Settings([read_options(group)])
         grads = [_with_true_strides(g, p, self._part_of_model) for g, p in zip(grads, params)]
         with _LOCK:
@@ -198,7 +198,7 @@ class _FunctionalMars:
             if key not in plans or not plans[key].is_valid(params, chosen, self.state, settings):
                 shards = [_plain_shard(params[i]) for i in chosen]
                 for i, shard in zip(chosen, shards):
-                    refuse_set_up_under_capture(shard.param.device)
+                    check_not_capturing(shard.param.device)
                     convert_in_place(self.state, shard, settings.buffers(shard, 0), i)
                 plans[key] = StepPlan(chosen, [0] * len(chosen), shards, self.state, settings)
             if chosen:
@@ -219,7 +219,7 @@ class _FunctionalMars:
 
 
 def _checked(options: Options) -> Options:
-    return Options(**checked_as_new(options._asdict()))  # TorchScript cannot parse **
+    return Options(**validate_new_group(options._asdict()))  # TorchScript cannot parse **
 
 
 def _plain_shard(param: Tensor) -> Shard:

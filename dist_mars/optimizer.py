@@ -20,7 +20,7 @@ from dist_mars.groups import Overrides
 from dist_mars.kernels import select
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.optimizer_state import OptimizerState
-from dist_mars.options import DEFAULTS, LATER_OPTIONS, checked_as_new, with_options
+from dist_mars.options import DEFAULTS, LATER_OPTIONS, validate_new_group, with_options
 from dist_mars.primitives.upload import capturing
 from dist_mars.state_dict import read, write
 from dist_mars.state_dict.format import drop_later_defaults, upgraded
@@ -61,7 +61,7 @@ class Mars(Optimizer):
     @with_options
     def __init__(self, params: ParamsT, *args: Any, **options: Any) -> None:
         given = inspect.signature(Mars).bind(params, *args, **options).arguments
-        defaults = checked_as_new(DEFAULTS | given)
+        defaults = validate_new_group(DEFAULTS | given)
         # As in timm, the 1-D betas do not follow a group's or a scheduler's betas.
         defaults["betas_1d"] = defaults["betas_1d"] or defaults["betas"]
         wrapper = introspection.calling_module(*introspection.WRAPPERS)
@@ -190,7 +190,7 @@ class Mars(Optimizer):
         if named and not group["param_names"]:
             group["param_names"] = [f"unnamed.{index}.{i}" for i in range(len(group["params"]))]
         try:
-            group.update(checked_as_new(group))
+            group.update(validate_new_group(group))
             group.setdefault("format_version", 1)
             settings = self._state.settings_without_lr([self.param_groups[0], group])
             settings.check_splits(group["params"], 1)

@@ -16,8 +16,8 @@ from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.mesh.comm import comm_of
 from dist_mars.mesh.sharding import Sharding
-from dist_mars.options import as_floats, read_options, refuse_for_part_of_model
-from dist_mars.primitives.upload import refuse_set_up_under_capture
+from dist_mars.options import as_floats, check_no_global_options, read_options
+from dist_mars.primitives.upload import check_not_capturing
 from dist_mars.state_dict import convert
 from dist_mars.state_dict.write import SaveGuard, gather_state
 
@@ -61,7 +61,7 @@ class OptimizerState:
             if len(values) > 1:
                 raise ValueError(f"{name} must be the same in every group, but it is {values}")
         if self.wrapper:
-            refuse_for_part_of_model(groups[0])
+            check_no_global_options(groups[0])
         options = [read_options(group) for group in groups]
         if groups[0]["differentiable"]:
             options = [o._replace(foreach=False) for o in options]
@@ -105,7 +105,7 @@ class OptimizerState:
         groups = [everything[i][1] for i in positions]
         for i in positions:
             shard, group = everything[i]
-            refuse_set_up_under_capture(shard.param.device)
+            check_not_capturing(shard.param.device)
             convert.convert_in_place(self.entries, shard, settings.buffers(shard, group), i)
         shards = self.sharding.bind([everything[i][0] for i in positions], self.entries)
         comm = comm_of(shards, self.sharding.traffic)

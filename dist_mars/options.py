@@ -96,7 +96,7 @@ def _map_tensors(value: Any, convert: Callable[[Tensor], Any]) -> Any:
     return convert(value) if isinstance(value, Tensor) else value
 
 
-def checked_as_new(group: Mapping[str, Any]) -> dict[str, Any]:
+def validate_new_group(group: Mapping[str, Any]) -> dict[str, Any]:
     """Validates a new group. As in torch, lr may go negative later: schedulers reach -1e-20."""
     values = checked(group)
     _check_keep_last_grad(values)
@@ -120,7 +120,7 @@ def checked(group: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def reader_of_last_grad(group: Mapping[str, Any]) -> str | None:
+def option_needing_last_grad(group: Mapping[str, Any]) -> str | None:
     """Returns the option that rules out keep_last_grad=False, if there is one."""
     o = as_floats(checked({k: group.get(k, DEFAULTS[k]) for k in _LAST_GRAD_OPTIONS}))
     if o["exact"]:
@@ -135,14 +135,14 @@ def reader_of_last_grad(group: Mapping[str, Any]) -> str | None:
 
 
 def _check_keep_last_grad(group: Mapping[str, Any]) -> None:
-    if not group.get("keep_last_grad", True) and (reader := reader_of_last_grad(group)):
+    if not group.get("keep_last_grad", True) and (reader := option_needing_last_grad(group)):
         raise ValueError(
             f"keep_last_grad=False cannot be combined with {reader}. It needs clip_threshold=None, "
             "and a matrix type, lion or gamma=0."
         )
 
 
-def refuse_for_part_of_model(group: Mapping[str, Any]) -> None:
+def check_no_global_options(group: Mapping[str, Any]) -> None:
     for name in ("max_grad_norm", "exact"):
         if group.get(name):
             raise ValueError(

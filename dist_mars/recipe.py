@@ -7,7 +7,7 @@ from torch import nn
 
 from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.groups import Choice, Overrides, choices, merge_into_groups
-from dist_mars.options import DEFAULTS, checked, reader_of_last_grad
+from dist_mars.options import DEFAULTS, checked, option_needing_last_grad
 
 COMMON = {"weight_decay": 0.1, "clip_threshold": None, "max_grad_norm": 1.0, "skip_nonfinite": True}
 MATRIX = {"betas": (0.9, 0.95), "gamma": 0.4}
@@ -33,7 +33,7 @@ def arguments(
 
 
 def needs_last_grad(group: Mapping[str, Any]) -> bool:
-    return reader_of_last_grad(group) is not None
+    return option_needing_last_grad(group) is not None
 
 
 def _merge_options(choice: Choice, mars_type: str, given: dict[str, Any]) -> dict[str, Any]:

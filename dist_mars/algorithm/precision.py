@@ -52,7 +52,7 @@ def _clear_nan_payload(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), float("nan"), x)
 
 
-def noise_for(weight: Tensor, place: list[int], step: Tensor) -> Tensor:
+def rounding_noise(weight: Tensor, place: list[int], step: Tensor) -> Tensor:
     """Returns 32 random bits per element, hashed from the step and its index in the full tensor."""
     offset, run, gap, outer_run, outer_gap = place
     i = torch.arange(weight.numel(), device=weight.device)

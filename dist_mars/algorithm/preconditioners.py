@@ -29,7 +29,7 @@ class Preconditioner(NamedTuple):
     eps: float
 
 
-def preconditioner_for(o: Options) -> Preconditioner:
+def make_preconditioner(o: Options) -> Preconditioner:
     return Preconditioner(
         o.mars_type, o.stacked, o.split_sizes, o.split_dim, o.transposed, o.ns_steps,
         o.ns_coefficients, o.betas[1], o.eps,
@@ -50,17 +50,17 @@ class Part(NamedTuple):
     neurons: int  # its rows, or if it is transposed its columns
 
 
-def stack_dims(p: Preconditioner, shape: list[int]) -> int:
+def num_batch_dims(p: Preconditioner, shape: list[int]) -> int:
     """Returns how many of a tensor's leading dimensions are batch dimensions."""
     return len(shape) - 2 if p.stacked else 0
 
 
 def matrix_shape(p: Preconditioner, shape: list[int]) -> list[int]:
-    first = stack_dims(p, shape)
+    first = num_batch_dims(p, shape)
     return [shape[first], numel(shape[first + 1 :])]
 
 
-def parts_of(p: Preconditioner, shape: list[int]) -> list[Part]:
+def split_parts(p: Preconditioner, shape: list[int]) -> list[Part]:
     rows, cols = matrix_shape(p, shape)
     length, given = cols if p.split_dim == 1 else rows, p.split_sizes
     sizes = [length]
@@ -90,7 +90,7 @@ def _text(shape: list[int]) -> str:
 
 def row_sq_shape(p: Preconditioner, shape: list[int]) -> list[int]:
     """Returns the shape of NorMuon's row_sq. A split along the inputs needs a copy per part."""
-    sizes, parts = shape[: stack_dims(p, shape)], len(parts_of(p, shape))
+    sizes, parts = shape[: num_batch_dims(p, shape)], len(split_parts(p, shape))
     if p.split_dim != int(p.transposed) and parts > 1:
         sizes.append(parts)
     sizes.append(matrix_shape(p, shape)[int(p.transposed)])
@@ -110,17 +110,19 @@ def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None) -> N
         return
     shape = list(momenta.shape[1:])
     rows, cols = matrix_shape(p, shape)
-    matrices, parts = momenta.view(-1, rows, cols), parts_of(p, shape)
+    matrices, parts = momenta.view(-1, rows, cols), split_parts(p, shape)
     for part in parts:
         length = part.cols if p.split_dim == 1 else part.rows
         own: Tensor | None = None
         if row_sq is not None:
             own = row_sq.view(len(matrices), -1).narrow(1, part.first_neuron, part.neurons)
         extra = gain(p, part) / gain(p, parts[0])
-        on_matrices(p, matrices.narrow(1 + p.split_dim, part.start, length), own, extra)
+        precondition_matrices(p, matrices.narrow(1 + p.split_dim, part.start, length), own, extra)
 
 
-def on_matrices(p: Preconditioner, matrices: Tensor, row_sq: Tensor | None, extra: float) -> None:
+def precondition_matrices(
+    p: Preconditioner, matrices: Tensor, row_sq: Tensor | None, extra: float
+) -> None:
     """Orthogonalises full matrices in place, and multiplies the result by `extra`."""
     # Bounds the temporaries. A CPU gains nothing from a batch that outgrows its caches.
     limit = 1 << 21 if matrices.is_cpu else 1 << 26

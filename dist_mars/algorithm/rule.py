@@ -14,7 +14,7 @@ class Rule(NamedTuple):
 
     kind: str  # a mars_type
     corrected: bool  # against a last_grad; False for the 1-D fallback and for keep_last_grad=False
-    single_buffer: bool  # the state has `momentum`, which is m - fold * g, in place of `exp_avg`
+    single_buffer: bool  # the state has `momentum` = m - grad_share * g, in place of `exp_avg`
     correct_first_step: bool
     caution: bool
     cautious_decay: bool
@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     skip_nonfinite: bool
     sign: float
     k: float  # the corrected gradient is c = g + k * (g - last_grad)
-    fold: float  # gamma with single-buffer momentum, else 0
+    grad_share: float  # gamma with single-buffer momentum, else 0
     clip: float  # inf for no clip
     beta1: float
     beta2: float
@@ -33,7 +33,7 @@ class Rule(NamedTuple):
     lr: float
 
 
-def rule_for(o: Options, is_matrix: bool) -> Rule:
+def make_rule(o: Options, is_matrix: bool) -> Rule:
     """Returns the rule for a tensor. `is_matrix` means that it has at least two dimensions."""
     corrected = is_matrix or o.optimize_1d
     kind, betas, lr, decay, clip = o.mars_type, o.betas, o.lr, o.weight_decay, float("inf")
@@ -53,7 +53,7 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
     single_buffer = not o.keep_last_grad and kind not in ["adamw", "adamax"]
     needs_last_grad = clip < float("inf") or (corrected and not single_buffer and o.gamma > 0)
     if not o.keep_last_grad and needs_last_grad:  # options.py checks this, except in TorchScript
-        raise ValueError("keep_last_grad=False needs clip_threshold=None, and no corrected divisor")
+        raise ValueError("keep_last_grad=False needs clip_threshold=None, and gamma=0 for adamw")
     state_dtype, floor = o.state_dtype, 0.0
     if state_dtype is not None and state_dtype == torch.int8:
         floor = second_moment_floor(kind, betas[0], betas[1])
@@ -68,7 +68,7 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
         skip_nonfinite=o.skip_nonfinite,
         sign=-1.0 if o.maximize else 1.0,
         k=o.gamma * betas[0] / (1.0 - betas[0]) if corrected else 0.0,
-        fold=o.gamma if single_buffer else 0.0,
+        grad_share=o.gamma if single_buffer else 0.0,
         clip=clip,
         beta1=betas[0],
         beta2=betas[1],
@@ -81,4 +81,4 @@ def rule_for(o: Options, is_matrix: bool) -> Rule:
 
 
 # A placeholder for callers that only measure gradients or try out a kernel.
-BLANK_RULE = Rule._make(["lion", *[0] * (len(Rule._fields) - 1)])._replace(clip=1.0)
+PLACEHOLDER_RULE = Rule._make(["lion", *[0] * (len(Rule._fields) - 1)])._replace(clip=1.0)

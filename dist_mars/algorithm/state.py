@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.preconditioners import preconditioner_for, row_sq_shape, stack_dims
-from dist_mars.algorithm.rule import BLANK_RULE, Rule
+from dist_mars.algorithm.preconditioners import make_preconditioner, num_batch_dims, row_sq_shape
+from dist_mars.algorithm.rule import PLACEHOLDER_RULE, Rule
 from dist_mars.options import Options
 from dist_mars.primitives.blocks import is_worth_quantizing, scales_shape
 
@@ -24,7 +24,7 @@ class Buffer(NamedTuple):
     # the weight only in its first `sharded_dims` dimensions.
     shape: list[int] | None = None
     sharded_dims: int = 0
-    fold: float = 0.0  # for `momentum`: the gamma with which to make it from exp_avg and last_grad
+    grad_share: float = 0.0  # `momentum` is exp_avg - grad_share * last_grad
 
 
 def _declare(
@@ -35,7 +35,7 @@ def _declare(
     remainder = torch.int16 if weight == torch.bfloat16 else torch.float32
     return [
         Buffer("exp_avg", moments, not rule.single_buffer, "m"),
-        Buffer("momentum", moments, rule.single_buffer, "m", fold=rule.fold),
+        Buffer("momentum", moments, rule.single_buffer, "m", grad_share=rule.grad_share),
         Buffer("exp_avg_sq", moments, rule.kind == "adamw", "v"),
         Buffer("exp_inf", moments, rule.kind == "adamax", "v"),
         Buffer("max_exp_avg_sq", moments, rule.amsgrad, "max_v"),
@@ -54,7 +54,9 @@ def _as_stored(b: Buffer, shape: list[int]) -> list[Buffer]:
     values, scales = (torch.int8, torch.float32) if signed else (torch.uint8, torch.int32)
     column = b.column + "_scales"
     return [
-        Buffer(b.key + "_codes", values, True, b.column, False, True, shape, len(shape), b.fold),
+        Buffer(
+            b.key + "_codes", values, True, b.column, False, True, shape, len(shape), b.grad_share
+        ),
         Buffer(b.key + "_scales", scales, True, column, False, True, blocks, len(blocks)),
     ]
 
@@ -71,8 +73,10 @@ def _moments_dtype(param: Tensor, state_dtype: torch.dtype | None) -> torch.dtyp
 
 
 def needed_buffers(param: Tensor, rule: Rule, o: Options, exact: bool) -> list[Buffer]:
-    shape, p = list(param.shape), preconditioner_for(o)
-    rows = (row_sq_shape(p, shape), stack_dims(p, shape)) if rule.kind == "normuon" else (shape, 0)
+    shape, p = list(param.shape), make_preconditioner(o)
+    rows = (
+        (row_sq_shape(p, shape), num_batch_dims(p, shape)) if rule.kind == "normuon" else (shape, 0)
+    )
     needed: list[Buffer] = []
     for buffer in _declare(param.dtype, rule, _moments_dtype(param, o.state_dtype), exact, rows):
         if buffer.needed:
@@ -83,7 +87,7 @@ def needed_buffers(param: Tensor, rule: Rule, o: Options, exact: bool) -> list[B
 _ALL = [
     stored
     for moments in (torch.float32, torch.int8)
-    for buffer in _declare(torch.float32, BLANK_RULE, moments, False, ([], 0))
+    for buffer in _declare(torch.float32, PLACEHOLDER_RULE, moments, False, ([], 0))
     for stored in _as_stored(buffer, [1, 1])
 ]
 COLUMN_OF = {buffer.key: buffer.column for buffer in _ALL}
@@ -102,7 +106,7 @@ def second_moment_keys() -> list[str]:
     return ["exp_avg_sq", "exp_inf"]
 
 
-def plain_key(key: str) -> str:
+def unquantized_key(key: str) -> str:
     """Returns the key that a quantized buffer has when it is not quantized."""
     return key.removesuffix("_codes").removesuffix("_scales")
 

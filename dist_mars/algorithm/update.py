@@ -12,8 +12,8 @@ from dist_mars.algorithm.clip import factors
 from dist_mars.algorithm.precision import (
     compute_dtype,
     master_weight,
-    noise_for,
     round_stochastically,
+    rounding_noise,
     split_weight,
 )
 from dist_mars.algorithm.quantization import dequantize, is_quantized, quantize
@@ -73,7 +73,7 @@ def apply(
     t = state["step"].double() + 1
     p = _master(weight, state)
     g, c, m = momentum(p, grad, state, rule, sums, numel)
-    new = {"step": t, "exp_avg": m - rule.fold * g if rule.single_buffer else m}
+    new = {"step": t, "exp_avg": m - rule.grad_share * g if rule.single_buffer else m}
     if rule.corrected:
         new["last_grad"] = g
     if rule.caution:
@@ -106,7 +106,7 @@ def matrix_momentum(state: State, grad: Tensor, rule: Rule, sums: Tensor) -> Ten
     if rule.single_buffer:
         _, _, _, _, scale, _ = sums.unbind(-1)
         real = torch.promote_types(m.dtype, torch.float32)
-        m = m.to(real) + rule.fold * (grad.to(real) * (scale * rule.sign).to(real))
+        m = m.to(real) + rule.grad_share * (grad.to(real) * (scale * rule.sign).to(real))
     if rule.caution:
         m = m * (m.sign() * grad * rule.sign > 0)
     return m.to(torch.bfloat16)
@@ -141,9 +141,11 @@ def store_state(
     noise: Tensor | None = None
     if is_quantized(state):
         dim = state["exp_avg_scales"].dim() - 1
-        new = quantize(new, dim, noise_for(state["exp_avg_codes"], place, new["step"]), rule.floor)
+        new = quantize(
+            new, dim, rounding_noise(state["exp_avg_codes"], place, new["step"]), rule.floor
+        )
     elif state["exp_avg"].dtype == torch.bfloat16:
-        noise = noise_for(state["exp_avg"], place, new["step"])
+        noise = rounding_noise(state["exp_avg"], place, new["step"])
     for name, value in new.items():
         # last_grad is replaced, not accumulated, so the nearest value is the best one.
         if noise is not None and name != "step" and name != "last_grad":

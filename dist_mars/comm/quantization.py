@@ -14,7 +14,7 @@ TOP = 16128.9  # just short of 127 ** 2, so that no rounding error can carry a v
 LEAST_SCALE = 2.0**-120  # whose reciprocal is finite
 
 
-def noise_for(key: int, counter: Tensor, count: int) -> Tensor:
+def rounding_noise(key: int, counter: Tensor, count: int) -> Tensor:
     """Returns uniform numbers below 1, which follow from `key` and `counter` alone."""
     seed = hashed(hashed(counter.new_full((), key, dtype=torch.int64)) + counter.long())
     return (hashed(seed + torch.arange(count, device=counter.device)) >> 8).float() * 2.0**-24

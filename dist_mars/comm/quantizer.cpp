@@ -78,7 +78,7 @@ INLINE void quantize(const Block& block, const void* full, const void* buffer, u
 
 template <Dtype D, int MODE>
 INLINE void dequantize(const Block& block, void* full, void* buffer, int64_t sources, int64_t stride, float factor) {
-    prefetch_codes(block.values, 0);
+    prefetch_quantized(block.values, 0);
     each_of_block(block.size, [&](int64_t i, int n) ALWAYS {
         Floats total = MODE & FULL ? load<Floats, D>(full, block.full + i, n) : load<Floats, D>(buffer, block.buffer + i, n);
         for (int64_t at = 0; at < sources * stride; at += stride) {

@@ -100,7 +100,7 @@ class Quantizer:
                 if old is not None and new is not None:  # inf - inf would move a skipped weight
                     x = (new - old).masked_fill_(new.view(torch.int32) == old.view(torch.int32), 0)
                 blocks, key = self._as_blocks(layout, x.float()), layout.key + 4 * owner + mode
-                noise = quantization.noise_for(key, self.counters[i], blocks.numel())
+                noise = quantization.rounding_noise(key, self.counters[i], blocks.numel())
                 new_values, new_scales = quantization.quantize(blocks, noise.view_as(blocks))
                 values, scales = self._fields(i, out[chunk])
                 values.copy_(self._as_runs(layout, new_values))
@@ -205,7 +205,7 @@ class FusedQuantizer(Quantizer):
         job = Job(
             self._table, owners, addresses, chunks if buffers is None else buffers, chunks,
             len(self.layouts), len(owners), 0 if buffers is None else buffers.size(1),
-            self.chunk_bytes, sources, mode, library.DTYPE_CODES[dtype], factor,
+            self.chunk_bytes, sources, mode, library.DTYPE_IDS[dtype], factor,
         )  # fmt: skip
         self._launch(job)
 
@@ -234,7 +234,7 @@ def _launch_on_cpu(job: Job) -> None:
     library.load().mars_quantize(*pointers, *numbers, ctypes.c_float(job.factor))
 
 
-def quantizer_for(layout: BufferLayout, seeds: Sequence[Seed]) -> Quantizer:
+def make_quantizer(layout: BufferLayout, seeds: Sequence[Seed]) -> Quantizer:
     """Returns the fastest one that works on the layout's device."""
     if _has_fused_kernel(layout.device):
         return FusedQuantizer(layout, seeds, triton=layout.device.type == "cuda")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_mars.algorithm.clip import USED
-from dist_mars.algorithm.preconditioners import gain, is_elementwise, parts_of
+from dist_mars.algorithm.preconditioners import gain, is_elementwise, split_parts
 from dist_mars.engine.comm import MatrixBatch, StepComm
 from dist_mars.engine.settings import Settings
 from dist_mars.kernels.dispatch import Dispatch
@@ -87,7 +87,7 @@ def apply_directions(
         if not weight.is_contiguous():
             values = _like_weights(weight, len(indices)).copy_(values)
         directions.append(values)
-        factor = gain(p, parts_of(p, shape)[0])
+        factor = gain(p, split_parts(p, shape)[0])
         for i in indices:
             gains[i] = factor
         if row_sq is not None:

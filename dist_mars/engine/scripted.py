@@ -6,7 +6,7 @@ from torch import Tensor
 from dist_mars.algorithm import preconditioners, update
 from dist_mars.algorithm.clip import apply_limits, global_norm
 from dist_mars.algorithm.quantization import dequantize
-from dist_mars.algorithm.rule import Rule, rule_for
+from dist_mars.algorithm.rule import Rule, make_rule
 from dist_mars.algorithm.state import (
     Buffer,
     kernel_key,
@@ -22,7 +22,7 @@ def scripted_step(
     params: list[Tensor], grads: list[Tensor], state: dict[Tensor, dict[str, Tensor]], o: Options
 ) -> tuple[Tensor, Tensor]:
     """Steps `params`. Returns the global gradient norm, and whether any tensor was skipped."""
-    rules = [rule_for(o, param.dim() >= 2) for param in params]
+    rules = [make_rule(o, param.dim() >= 2) for param in params]
     entries: list[dict[str, Tensor]] = []
     measured: list[Tensor] = []
     for i, param in enumerate(params):
@@ -67,12 +67,12 @@ def _apply(
         sums[-1] = update.count(weight, grad, state, rule, sums, size)
     update.apply(weight, grad, state, rule, sums, size, [0, size, 0, size, 0], rule.skip_nonfinite)
     if not preconditioners.is_elementwise(rule.kind) and weight.numel() > 0:
-        p, row_sq = preconditioners.preconditioner_for(o), state.get("row_sq")
+        p, row_sq = preconditioners.make_preconditioner(o), state.get("row_sq")
         m = update.matrix_momentum(state, grad, rule, sums)
         u = m.clone(memory_format=torch.contiguous_format)
         new_row_sq = None if row_sq is None else row_sq.clone()
         preconditioners.precondition(p, u.unsqueeze(0), new_row_sq)
-        gain = preconditioners.gain(p, preconditioners.parts_of(p, list(weight.shape))[0])
+        gain = preconditioners.gain(p, preconditioners.split_parts(p, list(weight.shape))[0])
         update.move_along(weight, state, rule, u, gain, sums)
         if new_row_sq is not None:
             _, _, _, used, _, _ = sums.unbind(-1)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.preconditioners import is_elementwise, parts_of, preconditioner_for
-from dist_mars.algorithm.rule import Rule, rule_for
+from dist_mars.algorithm.preconditioners import is_elementwise, make_preconditioner, split_parts
+from dist_mars.algorithm.rule import Rule, make_rule
 from dist_mars.algorithm.state import Buffer, needed_buffers
 from dist_mars.compat import private
 from dist_mars.engine.shard import Shard
@@ -22,8 +22,8 @@ class Settings:
             groups = [o._replace(foreach=False, fused=None) for o in groups]
         self.groups = groups
         self.exact = exact
-        self.rules: list[Rule] = [rule_for(o, matrix) for o in groups for matrix in (False, True)]
-        self.preconditioners = list(map(preconditioner_for, groups))
+        self.rules: list[Rule] = [make_rule(o, matrix) for o in groups for matrix in (False, True)]
+        self.preconditioners = list(map(make_preconditioner, groups))
         self.max_grad_norm = groups[0].max_grad_norm
         self.skips = any(o.skip_nonfinite for o in groups)
         self.cautious = any(o.caution for o in groups)
@@ -62,4 +62,4 @@ class Settings:
         if p.split_sizes is not None and not is_elementwise(p.kind):
             for param in params:
                 if param.dim() >= 2:
-                    parts_of(p, list(param.shape))
+                    split_parts(p, list(param.shape))

@@ -40,7 +40,7 @@ def group_text(
 
 def _rule_text(settings: Settings, index: int) -> str:
     rule, options = settings.rules[index], settings.groups[index // 2]
-    words = [rule.kind, f"gamma={options.gamma if rule.corrected else rule.fold:g}"]
+    words = [rule.kind, f"gamma={options.gamma if rule.corrected else rule.grad_share:g}"]
     words.append(f"weight_decay={rule.decay + rule.l2:g}")
     if not is_elementwise(rule.kind):
         later = {name: getattr(options, name) for name in LATER_OPTIONS}

@@ -24,7 +24,7 @@ struct Operands {
 };
 struct Rule {
     double kind, corrected, single_buffer, correct_first_step, caution, cautious_decay, amsgrad, skip_nonfinite;
-    double sign, k, fold, clip, beta1, beta2, eps, floor, l2, decay, lr;
+    double sign, k, grad_share, clip, beta1, beta2, eps, floor, l2, decay, lr;
 };
 struct Sums {
     double gg, gl, ll, used, scale, agree;
@@ -61,13 +61,13 @@ template <class T>
 struct Factors {
     int kind;
     bool corrected, caution, cautious_decay, amsgrad, finite;
-    T scale, k, fold, clip, l2, beta1, rest1, beta2, rest2, eps, gain, unbias2, decay, lr;
+    T scale, k, grad_share, clip, l2, beta1, rest1, beta2, rest2, eps, gain, unbias2, decay, lr;
     uint32_t seed;
 
     Factors(const Operands& tensor, const Rule& r, const Sums& sums)
         : kind(int(r.kind)), corrected(r.corrected), caution(r.caution),
           cautious_decay(r.cautious_decay), amsgrad(r.amsgrad), finite(std::isfinite(sums.gg + sums.scale)),
-          scale(sums.scale * r.sign), fold(r.fold), clip(1), l2(r.l2), beta1(r.beta1), rest1(1 - r.beta1),
+          scale(sums.scale * r.sign), grad_share(r.grad_share), clip(1), l2(r.l2), beta1(r.beta1), rest1(1 - r.beta1),
           beta2(r.beta2), rest2(1 - r.beta2), eps(r.eps), decay(r.decay), lr(r.lr) {
         double t = double(*tensor.step) + 1;
         bool known = sums.ll != tensor.full_size * 0x1p-200;  // see no_gradient in clip.py
@@ -168,7 +168,7 @@ struct Kernel {
         const Operands s = operands;  // copies, which no store in the loop can change
         Factors<T> f = factors;
         // As compile-time constants, these remove the loop's branches and free their registers.
-        if (USUAL) f.kind = ADAMW, f.corrected = true, f.caution = f.cautious_decay = f.amsgrad = false, f.l2 = f.fold = 0;
+        if (USUAL) f.kind = ADAMW, f.corrected = true, f.caution = f.cautious_decay = f.amsgrad = false, f.l2 = f.grad_share = 0;
         Words keys = lane_numbers() + uint32_t(key + begin);
         each_register<V>(begin, end, [&](int64_t i, int n) ALWAYS {
             Words noise = hashed(keys);
@@ -178,7 +178,7 @@ struct Kernel {
             V m = momentum(s, f, p, g, c, i, n);
             // Load before any store: buffers often share a page offset, and that aliasing stalls a later load.
             V v = f.kind == ADAMW || f.kind == ADAMAX ? f.beta2 * load<V, S>(s.v, i, n) : V{};
-            store<S, USUAL>(s.m, i, n, f.fold != 0 ? m - f.fold * g : m, noise & 0xFFFF);
+            store<S, USUAL>(s.m, i, n, f.grad_share != 0 ? m - f.grad_share * g : m, noise & 0xFFFF);
             if (f.corrected) store_nearest<S, USUAL>(s.last, i, n, g);
             if (f.kind == MOMENTUM_ONLY) return;
             if (f.caution) m *= m * g > 0 ? V{} + 1 : V{};
@@ -207,7 +207,7 @@ struct Kernel {
         const T sign = rule.sign;
         each_register<V>(begin, end, [&](int64_t i, int n) ALWAYS {
             V m = load<V, S>(s.m, i, n);
-            if (f.fold != 0) m += f.fold * (load<V, G>(grad, i, n) * f.scale);
+            if (f.grad_share != 0) m += f.grad_share * (load<V, G>(grad, i, n) * f.scale);
             if (f.caution) m *= (m < 0 ? -sign : sign) * load<V, G>(grad, i, n) > 0 ? V{} + 1 : V{};
             store_nearest<BF16>(out, i, n, converted<Floats>(m));
         });

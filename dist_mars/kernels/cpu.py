@@ -31,7 +31,7 @@ class CpuKernel(Kernel):
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
         grads, addresses, dtype = tables.prepare_grads(grads, self.tensors[0].weight)
         super().bind(grads, rules, guarded)
-        self._dtypes = self._weights_dtype, library.DTYPE_CODES[dtype], self._moments_dtype
+        self._dtypes = self._weights_dtype, library.DTYPE_IDS[dtype], self._moments_dtype
         self._grads = array("q", addresses)
         self._rules = array("d", tables.rule_table(rules))
 

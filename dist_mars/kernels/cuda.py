@@ -11,7 +11,7 @@ from dist_mars.kernels import tables
 from dist_mars.kernels import triton_programs as programs
 from dist_mars.kernels.base import Kernel, Operands
 from dist_mars.kernels.triton_tiles import CHUNK, INT8_REGISTERS
-from dist_mars.primitives.library import DTYPE_CODES
+from dist_mars.primitives.library import DTYPE_IDS
 from dist_mars.primitives.triton_memory import INT8, WARPS, on_device
 from dist_mars.primitives.upload import Table, upload
 
@@ -43,7 +43,7 @@ class TritonKernel(Kernel):
     def bind(self, grads: Sequence[Tensor | None], rules: Sequence[Rule], guarded: bool) -> None:
         grads, addresses, dtype = tables.prepare_grads(grads, self.tensors[0].weight)
         super().bind(grads, rules, guarded)
-        self._dtypes = self._weights_dtype, DTYPE_CODES[dtype], self._moments_dtype
+        self._dtypes = self._weights_dtype, DTYPE_IDS[dtype], self._moments_dtype
         self._grads = self._grad_table.of(addresses)
         # A learning rate on the GPU is copied on the device, so a CUDA graph sees it change.
         on_device = {i: r.lr for i, r in enumerate(rules) if not getattr(r.lr, "is_cpu", True)}

@@ -12,7 +12,7 @@ from dist_mars.compat import private
 from dist_mars.kernels import select
 from dist_mars.kernels.base import Kernel, Operands
 from dist_mars.primitives.strides import as_real, same_layout
-from dist_mars.primitives.upload import Table, refuse_set_up_under_capture, upload
+from dist_mars.primitives.upload import Table, check_not_capturing, upload
 
 SPARSE = "MARS does not support sparse gradients; use nn.Embedding(sparse=False) or SparseAdam"
 
@@ -23,7 +23,7 @@ class Dispatch:
     def __init__(self, tensors: Sequence[Operands]) -> None:
         self.tensors = tensors
         self.device = tensors[0].weight.device
-        refuse_set_up_under_capture(self.device)
+        check_not_capturing(self.device)
         self.grads: Sequence[Tensor | None] = ()
         self._weights = [tensor.weight for tensor in tensors]
         self._forms = [_form(weight.detach()) for weight in self._weights]

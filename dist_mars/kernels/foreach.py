@@ -116,7 +116,7 @@ def _apply(run: Run) -> None:
         torch._foreach_mul_(u, rule.lr)
         torch._foreach_sub_(p, u)
     if rule.single_buffer:
-        torch._foreach_sub_(m, g, alpha=rule.fold)
+        torch._foreach_sub_(m, g, alpha=rule.grad_share)
     flags = run.sums[:, USED].unbind() if run.guarded else [None] * len(p)
     for i, (tensor, used) in enumerate(zip(run.tensors, flags)):
         if p[i] is not tensor.weight:

@@ -106,7 +106,7 @@ INLINE void each_register(const Blocks& blocks, int b, Body body) {
 }
 
 // Prefetches a block's quantized values. Once per block is enough: a cache line fills many registers.
-INLINE void prefetch_codes(const void* quantized, int64_t i) {
+INLINE void prefetch_quantized(const void* quantized, int64_t i) {
     for (int line = 0; line < BLOCK; line += 64) prefetch_ahead(quantized, i + line);
 }
 
@@ -114,7 +114,7 @@ INLINE void from_linear(const Blocks& blocks, const void* quantized, const float
     const int64_t offset = blocks.offset;
     for (int b = 0; b < blocks.count; b++) {
         const float scale = scales[blocks.first + b];
-        prefetch_codes(quantized, offset + blocks.starts[b]);
+        prefetch_quantized(quantized, offset + blocks.starts[b]);
         each_register(blocks, b, [&](int64_t i, int n) ALWAYS {
             write(x, i, n, __builtin_convertvector(read8<true>(quantized, offset + i, n), Floats) * scale);
         });
@@ -146,7 +146,7 @@ INLINE void from_log(const Blocks& blocks, const void* quantized, const uint32_t
     const int64_t offset = blocks.offset;
     for (int b = 0; b < blocks.count; b++) {
         const uint32_t top = scales[blocks.first + b] & ~31u, shift = scales[blocks.first + b] & 31;
-        prefetch_codes(quantized, offset + blocks.starts[b]);
+        prefetch_quantized(quantized, offset + blocks.starts[b]);
         each_register(blocks, b, [&](int64_t i, int n) ALWAYS {
             write(x, i, n, top - ((Words)read8<false>(quantized, offset + i, n) << shift));
         });

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from dist_mars.algorithm.rule import BLANK_RULE
+from dist_mars.algorithm.rule import PLACEHOLDER_RULE
 from dist_mars.algorithm.state import new_step
 from dist_mars.kernels.base import Kernel, Operands
 from dist_mars.kernels.cpu import CpuKernel
@@ -62,5 +62,5 @@ def _try_out(kernel_type: type[Kernel], device: torch.device) -> None:
     weight, grad, m = torch.zeros(3, 16, dtype=torch.float32, device=device)
     state = {"step": new_step(m), "exp_avg": m}
     kernel = kernel_type([Operands(weight, state, 0, (16,), [0, 16, 0, 16, 0])])
-    kernel.bind([grad], [BLANK_RULE], guarded=False)
+    kernel.bind([grad], [PLACEHOLDER_RULE], guarded=False)
     kernel.measure_and_apply()

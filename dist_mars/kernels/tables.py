@@ -16,7 +16,7 @@ from dist_mars.algorithm.state import COLUMN_OF
 from dist_mars.compat import private
 from dist_mars.kernels.base import Operands
 from dist_mars.primitives.blocks import block_size
-from dist_mars.primitives.library import DTYPE_CODES
+from dist_mars.primitives.library import DTYPE_IDS
 from dist_mars.primitives.strides import merged_dims
 
 KINDS = ("adamw", "lion", "adamax", "momentum_only")
@@ -72,7 +72,7 @@ def dtype_ids(tensors: Sequence[Operands]) -> tuple[int, int]:
     """Returns the dtype ids of weights and moments. A kernel for 8-bit state also takes fp32."""
     quantized = any(is_quantized(tensor.state) for tensor in tensors)
     moments = torch.int8 if quantized else tensors[0].moments_dtype
-    return DTYPE_CODES[tensors[0].weight.dtype], DTYPE_CODES[moments]
+    return DTYPE_IDS[tensors[0].weight.dtype], DTYPE_IDS[moments]
 
 
 def prepare_grads(

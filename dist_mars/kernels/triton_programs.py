@@ -56,7 +56,7 @@ RULE, FULL_SIZE = positions(TENSOR_COLUMNS, "rule full_size")
 KIND, CORRECT_FIRST, CAUTION, SIGN, K, CLIP, BETA1, BETA2, EPS, L2, DECAY, LR = positions(
     Rule._fields, "kind correct_first_step caution sign k clip beta1 beta2 eps l2 decay lr"
 )
-CAUTIOUS_DECAY, FOLD, FLOOR = positions(Rule._fields, "cautious_decay fold floor")
+CAUTIOUS_DECAY, GRAD_SHARE, FLOOR = positions(Rule._fields, "cautious_decay grad_share floor")
 GG, GL, LL, USED, SCALE, AGREE = map(
     tl.constexpr, (clip.GG, clip.GL, clip.LL, clip.USED, clip.SCALE, clip.AGREE)
 )
@@ -237,7 +237,7 @@ def _floor(v, least, S: tl.constexpr):
 def _apply_chunk(
     entry, begin, end, args, W: tl.constexpr, G: tl.constexpr, S: tl.constexpr, ACCESS: tl.constexpr
 ):
-    grad, buffers, kind, caution, seeds, scale, fold, first, second, moving = args
+    grad, buffers, kind, caution, seeds, scale, grad_share, first, second, moving = args
     m_buffer, v_buffer, peak_buffer, last_buffer = buffers
     k, clip, l2, beta1, rest1 = first
     beta2, rest2, gain, unbias2, eps, floor = second
@@ -273,7 +273,7 @@ def _apply_chunk(
             v = store_second(v_buffer, state, v, noise, S, ACCESS)
             u = u * gain / new_v
         else:
-            m = tl.where(fold != 0, m - fold * g, m)
+            m = tl.where(grad_share != 0, m - grad_share * g, m)
             u = (u > 0).to(m.dtype) - (u < 0).to(m.dtype)
         store_first(m_buffer, v_buffer, state, m, v, noise, kind == ADAMW, S, ACCESS)
         if kind != MOMENTUM_ONLY:
@@ -289,13 +289,24 @@ def apply(table, grads, owners, rules, factors, W: tl.constexpr, G: tl.constexpr
         real: tl.constexpr = tl.float64 if W == F64 else tl.float32
         beta2, rest2 = tl.load(rule + BETA2).to(real), (1 - tl.load(rule + BETA2)).to(real)
         scale, gain = tl.load(f + G_FACTOR).to(real), tl.load(f + GAIN).to(real)
-        fold, eps = tl.load(rule + FOLD).to(real), tl.load(rule + EPS).to(real)
+        grad_share, eps = tl.load(rule + GRAD_SHARE).to(real), tl.load(rule + EPS).to(real)
         unbias2, floor = tl.load(f + UNBIAS2).to(real), tl.load(rule + FLOOR).to(real)
         second = beta2, rest2, gain, unbias2, eps, floor
         first, moving = _momentum_constants(rule, f, real), _move_constants(rule, real)
         kind, caution = tl.load(rule + KIND).to(tl.int32), tl.load(rule + CAUTION) != 0
         seeds = noise_constants(entry, tl.load(f + T))
-        args = grad, buffers_of(entry), kind, caution, seeds, scale, fold, first, second, moving
+        args = (
+            grad,
+            buffers_of(entry),
+            kind,
+            caution,
+            seeds,
+            scale,
+            grad_share,
+            first,
+            second,
+            moving,
+        )
         on_chunk(_apply_chunk, entry, grad, args, W, G, S)
 
 
@@ -306,15 +317,15 @@ def _write_momenta_chunk(
     grad, rule, scale, out = args
     shape, buffers = shape_of(entry, begin, ACCESS), buffers_of(entry)
     caution, sign = tl.load(rule + CAUTION) != 0, tl.load(rule + SIGN).to(tl.float32)
-    fold, scale = tl.load(rule + FOLD).to(tl.float32), scale.to(tl.float32) * sign
+    grad_share, scale = tl.load(rule + GRAD_SHARE).to(tl.float32), scale.to(tl.float32) * sign
     N: tl.constexpr = tile_size(BF16, S, ACCESS) if S == INT8 else 2 * TILE
     start = begin
     while start < end:
         at, mask, state = tile_at(entry, shape, start, N, S, ACCESS)
         start += N
         m = load_moments(buffers[0], buffers[1], state, False, S, ACCESS)[0].to(tl.float32)
-        if fold != 0:
-            m += fold * (load(grad, at, mask, G, ACCESS).to(tl.float32) * scale)
+        if grad_share != 0:
+            m += grad_share * (load(grad, at, mask, G, ACCESS).to(tl.float32) * scale)
         if caution:
             m *= (tl.where(m < 0, -sign, sign) * load(grad, at, mask, G, ACCESS) > 0).to(tl.float32)
         store(out, at, mask, m, nearest(m), BF16, ACCESS)

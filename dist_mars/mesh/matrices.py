@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 
 from dist_mars.algorithm import preconditioners
-from dist_mars.algorithm.preconditioners import gain, parts_of, stack_dims
+from dist_mars.algorithm.preconditioners import gain, num_batch_dims, split_parts
 from dist_mars.comm.communicator import Communicator, Traffic
 from dist_mars.comm.layout import shard_range
 from dist_mars.comm.packed import exchange, views_like
@@ -29,7 +29,7 @@ def precondition_shards(
     """Turns the momenta into directions. `shards` has the shard of one member of each batch."""
     by_group: dict[tuple[dist.ProcessGroup, str], list[MatrixParts]] = {}
     for batch, shard in zip(batches, shards):
-        p, first = batch.preconditioner, stack_dims(batch.preconditioner, batch.shape)
+        p, first = batch.preconditioner, num_batch_dims(batch.preconditioner, batch.shape)
         splits = shard.splits() if isinstance(shard, DTensorShard) else {}
         sharded_dims = {mesh_dim: dim - first for mesh_dim, dim in splits.items() if dim >= first}
         if not sharded_dims:
@@ -37,7 +37,7 @@ def precondition_shards(
             continue
         assert isinstance(shard, DTensorShard)
         (mesh_dim, dim), *more = sharded_dims.items()
-        parts = range(len(parts_of(p, batch.shape)))
+        parts = range(len(split_parts(p, batch.shape)))
         # The columns of a flattened tensor are no range of any one of its dimensions.
         flattened = p.split_dim == 1 and len(parts) > 1 and len(batch.shape) - first > 2
         if more or flattened or type(shard.placements[mesh_dim]) is not dtensor.Shard:
@@ -53,7 +53,7 @@ def _precondition_everywhere(batch: MatrixBatch, shard: DTensorShard, traffic: T
     """Gathers each matrix on every rank. This is for those that are sharded in two ways."""
     p = batch.preconditioner
     shape = preconditioners.row_sq_shape(p, batch.shape)
-    rows = shard.with_shape(shape, stack_dims(p, batch.shape))
+    rows = shard.with_shape(shape, num_batch_dims(p, batch.shape))
     for i, values in enumerate(batch.values):
         momentum = full_tensor(shard.wrap(values)).contiguous()
         traffic.current["matrices"] += momentum.nbytes - values.nbytes
@@ -68,8 +68,8 @@ class MatrixParts:
     """The same part of every matrix in a batch. The ranks shard a matrix's `dim`."""
 
     def __init__(self, batch: MatrixBatch, dim: int, index: int) -> None:
-        p, first = batch.preconditioner, stack_dims(batch.preconditioner, batch.shape)
-        parts = parts_of(p, batch.shape)
+        p, first = batch.preconditioner, num_batch_dims(batch.preconditioner, batch.shape)
+        parts = split_parts(p, batch.shape)
         self.preconditioner, self.part, self.dim = p, parts[index], dim
         self.extra = gain(p, self.part) / gain(p, parts[0])
         self.local = batch.values.flatten(0, first)
@@ -123,7 +123,9 @@ def _precondition_on_owners(
     new = {parts: torch.zeros_like(parts.row_sq) for parts in all_parts if parts.row_sq is not None}
     for parts, share, matrices in mine:
         row_sq = None if parts.row_sq is None else new[parts][share].copy_(parts.row_sq[share])
-        preconditioners.on_matrices(parts.preconditioner, matrices.flatten(2), row_sq, parts.extra)
+        preconditioners.precondition_matrices(
+            parts.preconditioner, matrices.flatten(2), row_sq, parts.extra
+        )
     exchange(owned, local, like, comm)
     if new:
         total = on_device_type(torch.cat([t.flatten() for t in new.values()]), device_type)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_t
 from dist_mars.comm.layout import shard_range
 from dist_mars.compat import private
 from dist_mars.engine.shard import NOT_A_SHARD, Shard
-from dist_mars.primitives.blocks import cuts_a_block
+from dist_mars.primitives.blocks import splits_a_block
 
 
 def on_device_type(tensor: Tensor, device_type: str) -> Tensor:
@@ -85,7 +85,7 @@ class DTensorShard(Shard):
         pieces = [1] * self.param.dim()
         for mesh_dim, dim in self.splits().items():
             pieces[dim] *= self.mesh.size(mesh_dim)
-        return any(cuts_a_block(list(self.param.shape), *cut) for cut in enumerate(pieces))
+        return any(splits_a_block(list(self.param.shape), *cut) for cut in enumerate(pieces))
 
     def local_grad(self, grad: Tensor) -> Tensor:
         """Returns this shard of the gradient, which tensor parallelism may have left unsummed."""

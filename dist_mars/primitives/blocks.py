@@ -32,7 +32,7 @@ def scales_shape(shape: list[int]) -> list[int]:
     return sizes
 
 
-def cuts_a_block(shape: list[int], dim: int, pieces: int) -> bool:
+def splits_a_block(shape: list[int], dim: int, pieces: int) -> bool:
     """Returns whether `pieces` shards along `dim` would split a block between two ranks."""
     if pieces == 1 or dim < row_dim(shape):
         return False

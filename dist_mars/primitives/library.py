@@ -6,7 +6,7 @@ import importlib.util
 
 import torch
 
-DTYPE_CODES = {
+DTYPE_IDS = {
     torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.int8: 4,
 }  # fmt: skip
 

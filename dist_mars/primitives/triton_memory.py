@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from dist_mars.primitives.blocks import block_size
-from dist_mars.primitives.library import DTYPE_CODES
+from dist_mars.primitives.library import DTYPE_IDS
 
 BLOCK, WARPS = tl.constexpr(block_size()), 4
 # How a chunk is accessed: wide and unmasked, wide and masked, or an element at a time.
@@ -22,7 +22,7 @@ def positions(columns, names):
 
 
 F32, F64, BF16, F16, INT8 = (
-    tl.constexpr(DTYPE_CODES[dtype])
+    tl.constexpr(DTYPE_IDS[dtype])
     for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int8)
 )
 

@@ -13,7 +13,7 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def refuse_set_up_under_capture(device: torch.device) -> None:
+def check_not_capturing(device: torch.device) -> None:
     if capturing(device):
         raise RuntimeError(
             "MARS cannot create state or tables inside a CUDA graph, which would repeat that at "

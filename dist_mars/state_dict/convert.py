@@ -1,4 +1,4 @@
-"""Brings a parameter's state, in whatever form it comes, into the one that its shard needs."""
+"""Converts a parameter's state to the buffers, dtypes and sharding that its step needs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from dist_mars.algorithm.clip import no_gradient
-from dist_mars.algorithm.precision import noise_for
+from dist_mars.algorithm.precision import rounding_noise
 from dist_mars.algorithm.quantization import dequantize, quantize
 from dist_mars.algorithm.state import (
     COLUMN_OF,
@@ -18,8 +18,8 @@ from dist_mars.algorithm.state import (
     Buffer,
     kernel_key,
     new_step,
-    plain_key,
     second_moment_keys,
+    unquantized_key,
 )
 from dist_mars.compat import private
 from dist_mars.engine.plan import State
@@ -43,33 +43,41 @@ def convert_in_place(state: State, shard: Shard, buffers: list[Buffer], position
 def convert_entry(
     entry: Mapping[str, Any], shard: Shard, buffers: Sequence[Buffer], copy: bool = False
 ) -> dict[str, Any]:
-    """`entry` with `buffers`, laid out like the weight; missing ones are made.
+    """Returns `entry` with `buffers`, laid out like the weight. Creates those that are missing.
 
     State arrives in any form: timm's, a wrapper's, or our own from before the model moved.
     """
-    was_folded = not SINGLE_BUFFER_KEYS.isdisjoint(entry)
+    was_single_buffer = not SINGLE_BUFFER_KEYS.isdisjoint(entry)
     entry = {
         kernel_key(key) if key in SINGLE_BUFFER_KEYS else key: value for key, value in entry.items()
     }
-    held = {plain_key(key) for key in entry if key in COLUMN_OF}
-    folds = [buffer.fold for buffer in buffers if buffer.key in SINGLE_BUFFER_KEYS]
-    if folds and "exp_avg" in held and not was_folded:
-        entry = _folded(entry, shard, folds[0], known="last_grad" in held)
+    present = {unquantized_key(key) for key in entry if key in COLUMN_OF}
+    shares = [buffer.grad_share for buffer in buffers if buffer.key in SINGLE_BUFFER_KEYS]
+    if shares and "exp_avg" in present and not was_single_buffer:
+        entry = _as_single_buffer(entry, shard, shares[0], known="last_grad" in present)
     keys = {kernel_key(buffer.key): buffer.key for buffer in buffers}
-    result = _laid_out(entry, shard, [b._replace(key=k) for k, b in zip(keys, buffers)], copy)
-    # Beside what was `momentum`, a last_grad of zeros goes on exactly. A vector starts from zeros
-    # too, when optimize_1d is switched on in mid-run.
-    made = "last_grad" in set(map(plain_key, keys)) - held and (copy or shard.param.ndim > 1)
-    if made and not was_folded and "exp_avg" in held and result["step"] > 0:
+    result = _convert_buffers(
+        entry, shard, [b._replace(key=k) for k, b in zip(keys, buffers)], copy
+    )
+    # A new last_grad is marked as unknown. Zeros are right in two cases: beside a former
+    # `momentum`, and for a vector when optimize_1d is switched on in mid-run.
+    made = "last_grad" in set(map(unquantized_key, keys)) - present and (
+        copy or shard.param.ndim > 1
+    )
+    if made and not was_single_buffer and "exp_avg" in present and result["step"] > 0:
         _forget_last_grad(result)
     return {keys.get(key, key): value for key, value in result.items()}
 
 
-def _folded(entry: Mapping[str, Any], shard: Shard, gamma: float, known: bool) -> dict[str, Any]:
-    """With exp_avg - gamma * last_grad. Its own mean stands in for a gradient that is unknown."""
+def _as_single_buffer(
+    entry: Mapping[str, Any], shard: Shard, gamma: float, known: bool
+) -> dict[str, Any]:
+    """Subtracts gamma * last_grad from exp_avg. If last_grad is unknown, exp_avg stands in."""
     dtype = torch.promote_types(shard.param.dtype, torch.float32)
     keys = ["exp_avg", "last_grad"][: 1 + known]
-    plain = _laid_out(entry, shard, [Buffer(key, dtype, True, "") for key in keys], copy=True)
+    plain = _convert_buffers(
+        entry, shard, [Buffer(key, dtype, True, "") for key in keys], copy=True
+    )
     m, last = (as_real(private.local(plain[key])) for key in (keys[0], keys[-1]))
     m -= gamma * torch.where(last == no_gradient(), m, last)
     kept = {key: value for key, value in entry.items() if key not in QUANTIZED_DTYPES}
@@ -83,15 +91,16 @@ def _forget_last_grad(entry: Mapping[str, Tensor]) -> None:
         as_real(private.local(entry[key])).fill_(no_gradient())
 
 
-def _laid_out(
+def _convert_buffers(
     entry: Mapping[str, Any], shard: Shard, buffers: Sequence[Buffer], copy: bool = False
 ) -> dict[str, Any]:
-    held = {plain_key(key) for key in entry if key in COLUMN_OF}
+    present = {unquantized_key(key) for key in entry if key in COLUMN_OF}
     if (
-        "exp_avg" in held
-        and {plain_key(buffer.key) for buffer in buffers} & set(second_moment_keys()) - held
+        "exp_avg" in present
+        and {unquantized_key(buffer.key) for buffer in buffers}
+        & set(second_moment_keys()) - present
     ):
-        # An old momentum over a new divisor has no bound, so the tensor starts afresh.
+        # An old momentum over a new second moment has no bound, so the tensor starts afresh.
         entry = {
             k: v for k, v in entry.items() if k == "remainder" or k not in ("step", *COLUMN_OF)
         }
@@ -101,11 +110,11 @@ def _laid_out(
     if copy or not isinstance(step, Tensor) or not _alike(step, fresh):
         step = fresh.copy_(torch.as_tensor(step).reshape(()))
     result["step"] = step
-    for key in _coded_keys(entry):
+    for key in _quantized_keys(entry):
         if getattr(entry[key], "dtype", None) != QUANTIZED_DTYPES[key]:
             raise ValueError(f"{key} has been cast: it must be a tensor of {QUANTIZED_DTYPES[key]}")
-    if _coded_keys(entry) != _coded_keys(buffer.key for buffer in buffers):
-        entry = _recoded(entry, shard, buffers, step)
+    if _quantized_keys(entry) != _quantized_keys(buffer.key for buffer in buffers):
+        entry = _requantize(entry, shard, buffers, step)
     for buffer in buffers:
         own = shard if buffer.shape is None else shard.with_shape(buffer.shape, buffer.sharded_dims)
         try:
@@ -115,23 +124,23 @@ def _laid_out(
     return result
 
 
-def _recoded(
+def _requantize(
     entry: Mapping[str, Any], shard: Shard, buffers: Sequence[Buffer], step: Tensor
 ) -> Mapping[str, Any]:
-    """`entry` with the codes that `buffers` ask for. One moment's depend on the other's."""
-    if _coded_keys(entry):
-        entry = _decoded(entry)
-    coded = [plain_key(buffer.key) for buffer in buffers if buffer.key.endswith("_codes")]
-    if not coded or "exp_avg" not in entry:  # zeros need no coding
+    """Returns `entry` quantized as `buffers` ask. The moments are quantized together."""
+    if _quantized_keys(entry):
+        entry = _dequantize_entry(entry)
+    wanted = [unquantized_key(buffer.key) for buffer in buffers if buffer.key.endswith("_codes")]
+    if not wanted or "exp_avg" not in entry:  # zeros need no quantizing
         return entry
-    plain = _laid_out(entry, shard, [Buffer(key, torch.float32, True, "") for key in coded])
-    values = {key: private.local(plain[key]).contiguous() for key in coded}
-    noise = noise_for(values["exp_avg"], shard.place(quantized=True), step)
+    plain = _convert_buffers(entry, shard, [Buffer(key, torch.float32, True, "") for key in wanted])
+    values = {key: private.local(plain[key]).contiguous() for key in wanted}
+    noise = rounding_noise(values["exp_avg"], shard.place(quantized=True), step)
     if "exp_inf" in values:  # before a step it is 0, and the first moment is stored over it
         values["exp_inf"] = values["exp_inf"].clamp(min=2.0**-64)
     floor = 2.0**-5 if "exp_inf" in values else 2.0**-10  # low enough for any usual betas
     new = quantize(values, row_dim(list(shard.param.shape)), noise, floor)
-    if "last_grad" in values:  # the mark for none must come through exactly
+    if "last_grad" in values:  # the mark for an unknown one must stay exact
         none = (values["last_grad"] == no_gradient()).all()
         new["last_grad_codes"].masked_fill_(none, 1)
         new["last_grad_scales"].masked_fill_(none, no_gradient())
@@ -160,16 +169,16 @@ def _buffer(value: Any, shard: Shard, buffer: Buffer, copy: bool) -> Tensor:
     if not buffer.must_be_stored and part.is_floating_point() != dtype.is_floating_point:
         return _buffer(None, shard, buffer, copy)  # it belongs to the other 16-bit type
     fresh = torch.empty_like(shard.weight, dtype=dtype)
-    # A slice of a whole tensor is copied too, or it would keep the whole one alive.
+    # A slice of a full tensor is copied too, or it would keep the full one alive.
     if copy or not _alike(part, fresh) or isinstance(value, DTensor) != shard.is_distributed:
         return shard.wrap(fresh.copy_(part))
     return value if shard.is_wrapped(value) else shard.wrap(part)
 
 
 def is_sharded_differently(entry: Mapping[str, Any], shard: Shard) -> bool:
-    """Whether `entry` is this rank's, but of another cut than ShardedMars now makes.
+    """Returns whether `entry` is this rank's, but sharded otherwise than `shard`.
 
-    A change to or from 8-bit state can move the cut, and version 0.1 cut thin tensors by rows.
+    A change to or from 8-bit state can change the dimension, and version 0.1 always took rows.
     """
     m = next((entry[key] for key in FIRST_MOMENTS if key in entry), None)
     if not isinstance(m, DTensor) or not isinstance(shard, DTensorShard):
@@ -180,7 +189,7 @@ def is_sharded_differently(entry: Mapping[str, Any], shard: Shard) -> bool:
 
 
 def on_mesh_of(shard: Any, entry: Mapping[str, Any]) -> dict[str, Any]:
-    """As it is cut. A mesh that was unpickled may name other process groups than it did."""
+    """Puts `entry` on the live mesh, since an unpickled one may name other process groups."""
 
     def moved(value: DTensor) -> Tensor:
         part = private.local(value).to(shard.weight.device)
@@ -195,14 +204,16 @@ def _alike(a: Tensor, b: Tensor) -> bool:
     return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and same_layout(a, b)
 
 
-def _coded_keys(keys: Iterable[str]) -> set[str]:
+def _quantized_keys(keys: Iterable[str]) -> set[str]:
     return {key for key in keys if key in QUANTIZED_DTYPES}
 
 
-def _decoded(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """`entry` with fp32 buffers for its 8-bit ones, sharded as those are."""
-    keys = _coded_keys(entry)
-    pairs = {plain_key(key) + end for key in (*keys, "exp_avg") for end in ("_codes", "_scales")}
+def _dequantize_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `entry` with fp32 buffers for its 8-bit ones, sharded as those are."""
+    keys = _quantized_keys(entry)
+    pairs = {
+        unquantized_key(key) + end for key in (*keys, "exp_avg") for end in ("_codes", "_scales")
+    }
     if pairs != keys:
         raise ValueError(f"it lacks {', '.join(sorted(pairs - keys))}")
     like = entry["exp_avg_codes"]
@@ -212,7 +223,7 @@ def _decoded(entry: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{key} has shape {tuple(entry[key].shape)}, not {tuple(shape)}")
     values = dequantize({key: private.local(entry[key]) for key in keys})
     result = {key: value for key, value in entry.items() if key not in keys}
-    for key in map(plain_key, keys):
+    for key in map(unquantized_key, keys):
         result[key] = values[key]
         if isinstance(like, DTensor):
             result[key] = private.dtensor_around(

@@ -7,25 +7,26 @@ from dist_mars.options import LATER_OPTIONS, checked
 
 
 def drop_later_defaults(group: dict[str, Any]) -> None:
-    """dcp.load demands every key that it is shown, and older checkpoints lack these."""
+    """Removes newer options at their defaults: dcp.load would miss them in older checkpoints."""
     for name, value in checked({k: v for k, v in group.items() if k in LATER_OPTIONS}).items():
         if value == LATER_OPTIONS[name]:
             del group[name]
 
 
 def version_for(group: Mapping[str, Any]) -> int | tuple:
-    """The oldest that holds this group, so that older releases read all that they can.
+    """Returns the oldest format that holds this group, so that older releases can read it.
 
-    dcp.load reads only the keys that it is shown, so version 3 has the later options in here too.
+    dcp.load loads only keys that the target has. So the newer options are also stored in here,
+    which is always loaded.
     """
     if later := checked({name: group[name] for name in LATER_OPTIONS if name in group}):
         return 3, *later.items()
-    coded = str(group.get("state_dtype")).endswith("int8")
-    return 2 if coded or group.get("mars_type") == "normuon" else 1
+    is_quantized = str(group.get("state_dtype")).endswith("int8")
+    return 2 if is_quantized or group.get("mars_type") == "normuon" else 1
 
 
 def upgraded(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A group that we wrote, with every later option. Its version is worked out at each save."""
+    """Returns a stored group with every newer option filled in. Each save sets its version."""
     stored = group.get("format_version", 1)
     version, *pairs = stored if isinstance(stored, (tuple, list)) else [stored]
     known = (

@@ -14,7 +14,7 @@ _MEMBERS = ("params", "param_names")
 
 
 def paired(live: Sequence[Group], state_dict: Mapping[str, Any]) -> tuple[list[Group], list[Group]]:
-    """Both lists of groups, arranged so that their tensors pair up by position."""
+    """Returns both lists of groups, arranged so that their tensors pair up by position."""
     ours = list(map(_names, live))
     everyone = sorted(name for names in ours for name in names)
     known = set(everyone)
@@ -24,7 +24,7 @@ def paired(live: Sequence[Group], state_dict: Mapping[str, Any]) -> tuple[list[G
     if not is_known or everyone != sorted(name for names in theirs for name in names):
         return list(live), list(state_dict["param_groups"])
     for group, names in zip(stored, theirs):
-        # set_state_dict deals the stored options out to the live groups, by any one member.
+        # set_state_dict gives each live group the stored options of any one of its members.
         written = {_WRAPPERS.sub("", name) for name in group.get("param_names", names)}
         if written != set(names) and written <= known:
             raise ValueError(
@@ -52,14 +52,14 @@ def paired(live: Sequence[Group], state_dict: Mapping[str, Any]) -> tuple[list[G
 
 
 def _names(group: Mapping[str, Any]) -> list[str]:
-    """torch.distributed.checkpoint has them in place of the numbers."""
+    """Returns the parameters' names. torch.distributed.checkpoint stores them under "params"."""
     keys = group["params"]
     names = keys if all(isinstance(key, str) for key in keys) else group.get("param_names", ())
     return [_WRAPPERS.sub("", name) for name in names] if len(names) == len(keys) else []
 
 
 def _trained(group: Group, live: set[str], state: Mapping[Any, Any]) -> Group:
-    """Without the frozen tensors, which an optimizer on all of a model's parameters lists too."""
+    """Drops the frozen tensors, which an optimizer on all of a model's parameters lists too."""
     keys, names = group["params"], _names(group)
     kept = [
         i for i, n in enumerate(names) if n in live or keys[i] in state or str(keys[i]) in state
@@ -74,7 +74,7 @@ def _by_name(groups: Sequence[Group], names: list[list[str]]) -> dict[str, tuple
 
 
 def _joined(members: list[tuple[Group, int]], live: Group) -> Group:
-    """One stored group for these tensors, with the options on which their own groups agree."""
+    """Returns one group for these tensors, with the options on which their old groups agree."""
     first = members[0][0] if members else {}
     options = {key: value for key, value in first.items() if key not in _MEMBERS}
     if differing := [k for k in options if any(g.get(k) != options[k] for g, _ in members)]:

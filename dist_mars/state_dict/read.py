@@ -13,15 +13,20 @@ from dist_mars.algorithm.state import (
     QUANTIZED_DTYPES,
     SINGLE_BUFFER_KEYS,
     kernel_key,
-    plain_key,
+    unquantized_key,
 )
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
-from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, reader_of_last_grad
+from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, option_needing_last_grad
 from dist_mars.state_dict.convert import convert_entry, is_sharded_differently
 from dist_mars.state_dict.format import upgraded, version_for
 from dist_mars.state_dict.names import paired
-from dist_mars.state_dict.torch_optim import DIVISORS, rule_of, translated_entry, translated_group
+from dist_mars.state_dict.torch_optim import (
+    SECOND_MOMENTS,
+    rule_of,
+    translated_entry,
+    translated_group,
+)
 
 Group = dict[str, Any]
 
@@ -32,7 +37,7 @@ BY_NAME = (
 
 
 def arranged(live: Sequence[Group], stored: Mapping[str, Any]) -> tuple[list[Group], Group]:
-    """The live groups and the state dict, with their tensors in one order."""
+    """Returns the live groups and the state dict, with their tensors in one order."""
     for key in ("state", "param_groups"):
         if key not in stored:
             raise ValueError(f"this is not an optimizer's state dict: it has no {key!r}")
@@ -41,7 +46,7 @@ def arranged(live: Sequence[Group], stored: Mapping[str, Any]) -> tuple[list[Gro
 
 
 def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Group]:
-    """The stored options on the live parameters. An option that was not stored stays as it is."""
+    """Returns the live groups with the stored options. One that was not stored stays as it is."""
     written_groups = [upgraded(g) if "format_version" in g else g for g in stored["param_groups"]]
     if len(written_groups) != len(live):
         raise ValueError(
@@ -66,10 +71,10 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
                 )
         elif rule_of(theirs):
             theirs = translated_group(theirs, ours)
-        # The rate is left to the next step: it may never be used.
+        # The next step checks the learning rate, which may never be used.
         options = checked({key: value for key, value in theirs.items() if key != "lr"})
         groups.append(ours | deepcopy({**theirs, **options}) | kept)
-        if not kept["keep_last_grad"] and (reader := reader_of_last_grad(groups[-1])):
+        if not kept["keep_last_grad"] and (reader := option_needing_last_grad(groups[-1])):
             warnings.warn(
                 f"group {index} was stored with {reader}, so it now has keep_last_grad=True",
                 stacklevel=2,
@@ -96,18 +101,18 @@ def loaded_state(
             try:
                 entry = _as_stored(entry or {}, live.get(param, {}))
                 entry = dict(translated_entry(entry)) if rule_of(theirs) else entry
-                if is_sharded_differently(
-                    entry, shard
-                ):  # the caller mends that, once all ranks agree
+                if is_sharded_differently(entry, shard):  # the caller reshards it afterwards
                     state[param] = entry
                     continue
-                needed = {plain_key(kernel_key(b.key)) for b in buffers if b.must_be_stored}
-                held = {plain_key(kernel_key(key)) for key in entry if isinstance(key, str)}
-                missing = {"step", *needed} - held
-                # What only our rules have is made. A new prev_param corrects nothing.
-                # Other optimizers have such groups too, so the entry must bear the rule out.
-                proof = {"step", "exp_avg", DIVISORS.get(rule_of(theirs), "exp_avg")}
-                if rule_of(theirs) and proof <= held:
+                needed = {unquantized_key(kernel_key(b.key)) for b in buffers if b.must_be_stored}
+                present = {
+                    unquantized_key(kernel_key(key)) for key in entry if isinstance(key, str)
+                }
+                missing = {"step", *needed} - present
+                # For one of torch's optimizers, buffers that only MARS has are created. Other
+                # optimizers have such groups too, so the entry must have that rule's buffers.
+                proof = {"step", "exp_avg", SECOND_MOMENTS.get(rule_of(theirs), "exp_avg")}
+                if rule_of(theirs) and proof <= present:
                     missing = set()
                 elif "format_version" in theirs and not upgraded(theirs)["keep_last_grad"]:
                     missing -= {"last_grad"}
@@ -122,7 +127,7 @@ def loaded_state(
 
 
 def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what set_state_dict adds for live buffers that the checkpoint has in another form."""
+    """Drops what set_state_dict adds for live buffers that the checkpoint has in another form."""
     kept = {k: v for k, v in entry.items() if k not in COLUMN_OF or not isinstance(v, dict)}
     forms = [key for key in FIRST_MOMENTS if key in kept]
     if len(forms) < 2:
@@ -131,14 +136,14 @@ def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, A
     if more:
         raise ValueError(f"it has both {first} and {more[0]}")
     other = {"exp_avg", "last_grad"} if first in SINGLE_BUFFER_KEYS else {"momentum"}
-    moments = [key for key in COLUMN_OF if plain_key(key) + "_codes" in QUANTIZED_DTYPES]
-    recoded = {key for key in moments if (key in QUANTIZED_DTYPES) != (first in QUANTIZED_DTYPES)}
-    stale = recoded | {key for key in moments if plain_key(key) in other}
+    moments = [key for key in COLUMN_OF if unquantized_key(key) + "_codes" in QUANTIZED_DTYPES]
+    converted = {key for key in moments if (key in QUANTIZED_DTYPES) != (first in QUANTIZED_DTYPES)}
+    stale = converted | {key for key in moments if unquantized_key(key) in other}
     return {key: value for key, value in kept.items() if key not in stale}
 
 
 def describe(loaded: tuple[Sequence[Group], Mapping[Any, Any]]) -> list[str]:
-    """What must be the same on all ranks that load shards of one state."""
+    """Lists what must be the same on all ranks that load shards of one state."""
     groups, state = loaded
     params = (param for group in groups for param in group["params"])
     return [

@@ -1,4 +1,4 @@
-"""The groups and state of torch's own optimizers, as the rule that they follow here."""
+"""Translates the groups and state of torch's own optimizers into ours."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,12 +6,12 @@ from typing import Any
 
 from dist_mars.options import DEFAULTS
 
-DIVISORS: dict[str | None, str] = {"adamw": "exp_avg_sq", "adamax": "exp_inf"}
+SECOND_MOMENTS: dict[str | None, str] = {"adamw": "exp_avg_sq", "adamax": "exp_inf"}
 _MUON_ONLY = ("momentum", "nesterov", "adjust_lr_fn", "eps")
 
 
 def rule_of(group: Mapping[str, Any]) -> str | None:
-    """The mars_type of the torch optimizer that wrote `group`, if it is one whose rule we have."""
+    """Returns the mars_type of the torch optimizer that wrote `group`, if we have its rule."""
     if "gamma" in group:
         return None
     if "adjust_lr_fn" in group:
@@ -25,7 +25,7 @@ def rule_of(group: Mapping[str, Any]) -> str | None:
 
 
 def translated_group(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Also has what their rule implies, such as no clip: the moments were made without one."""
+    """Returns their options as ours. The clip is off, since the moments were made without one."""
     rule, group = rule_of(theirs), dict(theirs) | {"clip_threshold": None, "betas_1d": None}
     if ours["clip_threshold"] not in (None, DEFAULTS["clip_threshold"]):
         warnings.warn(
@@ -48,7 +48,7 @@ def translated_group(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict
 
 
 def translated_entry(entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    """With Muon's buffer as both, the correction goes on as Nesterov momentum would."""
+    """Makes Muon's buffer both exp_avg and last_grad, which continues Nesterov momentum."""
     if (buffer := entry.get("momentum_buffer")) is None:
         return entry
     return {"step": 1, "exp_avg": buffer, "last_grad": buffer}

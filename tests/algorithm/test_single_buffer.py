@@ -20,7 +20,7 @@ SHAPES = [(7, 5), (33,), (3, 2, 3, 3)]
 CODED = [(40, 130), (33,)]
 
 
-def folded(state, gamma=0.2):
+def single_buffer(state, gamma=0.2):
     return whole(state["exp_avg"]) - gamma * whole(state["last_grad"])
 
 
@@ -28,7 +28,7 @@ def assert_same_momenta(ours, theirs, tolerance=2e-5):
     for p, q in zip(params_of(ours), params_of(theirs), strict=True):
         if q.dim() > 1 and theirs.state.get(q):
             assert not {"exp_avg", "last_grad"} & ours.state[p].keys()
-            assert_near(ours.state[p]["momentum"], folded(theirs.state[q]), tolerance)
+            assert_near(ours.state[p]["momentum"], single_buffer(theirs.state[q]), tolerance)
 
 
 MIXES = st.fixed_dictionaries(
@@ -71,7 +71,9 @@ def test_smaller_state(kernel, state_dtype):
     theirs = feed_rows(Mars(weights(CODED), **BASE, mars_type="normuon"), 3)
     state = {k.replace("momentum", "exp_avg"): v for k, v in ours.state[params_of(ours)[0]].items()}
     assert not any("last_grad" in key for key in state)
-    assert_near(dequantize(state)["exp_avg"], folded(theirs.state[params_of(theirs)[0]]), 0.03)
+    assert_near(
+        dequantize(state)["exp_avg"], single_buffer(theirs.state[params_of(theirs)[0]]), 0.03
+    )
     assert_same_movement(ours, theirs, weights(CODED), 0.06)
 
 

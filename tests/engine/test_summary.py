@@ -66,8 +66,10 @@ def test_each_rule_of_each_group_has_a_line():
         "sends       not known before the first step; the model's wrapper is not counted",
     ]
     assert not optimizer.state
-    folded = Mars([net.up.weight], mars_type="muon", clip_threshold=None, keep_last_grad=False)
-    assert "muon, gamma=0.025," in folded.summary()
+    single_buffer = Mars(
+        [net.up.weight], mars_type="muon", clip_threshold=None, keep_last_grad=False
+    )
+    assert "muon, gamma=0.025," in single_buffer.summary()
 
 
 CASES = [

@@ -43,7 +43,7 @@ def test_the_cpp_kernel_reads_the_columns_that_python_writes():
     assert [getattr(cpu, name.upper()) for name in names("enum Phase")] == [*range(6)]
     dtypes = dict(f32=torch.float32, f64=torch.float64, bf16=torch.bfloat16, f16=torch.float16)
     dtypes["int8"] = torch.int8
-    assert {dtypes[name]: i for i, name in enumerate(names("enum Dtype"))} == library.DTYPE_CODES
+    assert {dtypes[name]: i for i, name in enumerate(names("enum Dtype"))} == library.DTYPE_IDS
 
 
 def result(dtype, state_dtype, threads):

@@ -22,9 +22,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from dist_mars import ShardedMars
-from dist_mars.engine.step import Step
 from dist_mars.comm import p2p
 from dist_mars.comm.communicator import Communicator
+from dist_mars.engine.step import Step
 
 STEP_LATER = [mode for mode in ALL_MODES if "in backward" not in mode]
 

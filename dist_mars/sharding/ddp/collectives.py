@@ -13,7 +13,7 @@ from dist_mars.comm.collective import Collective
 from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.layout import BufferLayout
 from dist_mars.comm.nodes import Relays
-from dist_mars.comm.quantizer import Seed, quantizer_for
+from dist_mars.comm.quantizer import Seed, make_quantizer
 from dist_mars.primitives.blocks import is_worth_quantizing
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.shard import ParamShard
@@ -47,7 +47,7 @@ class CollectiveFactory:
         gather = select.all_gather(layout, self.for_params)
         in_place = p2p.applies(shard.spec) and not self.options.step_in_backward
         if self.relays and self.is_quantized(shard):
-            quantizer = quantizer_for(layout, seeds)
+            quantizer = make_quantizer(layout, seeds)
             reduce: Collective = quantized.ReduceScatter(
                 layout, self.for_grads, quantizer, self.relays
             )

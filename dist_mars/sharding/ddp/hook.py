@@ -52,9 +52,7 @@ class DdpHook:
     """Serves one optimizer at a time. DDP never gives a hook back, so it otherwise all-reduces."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self.state: Any = (
-            None  # the OptimizerState that it serves, whose sharding is a HookSharding
-        )
+        self.state: Any = None  # the OptimizerState that it serves, which has a HookSharding
         self.last_active = modules.now()
         self._ddp: Any = weakref.proxy(ddp)  # it holds us
         self._known: dict[int, _DdpBucket] = {}  # by the buffer's id

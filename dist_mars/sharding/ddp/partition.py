@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from dist_mars.comm.layout import shard_range
-from dist_mars.primitives.blocks import cuts_a_block
+from dist_mars.primitives.blocks import splits_a_block
 
 # A smaller tensor splits by rows if it can: its imbalance is not worth a strided copy.
 LARGE = 1 << 14
@@ -21,7 +21,9 @@ def shard_dim(shape: Sequence[int], ranks: int, quantized: bool = False) -> int 
     size = math.prod(shape)
     if not shape or not size:
         return 0 if shape else None
-    dims = [d for d in range(len(shape)) if not (quantized and cuts_a_block(list(shape), d, ranks))]
+    dims = [
+        d for d in range(len(shape)) if not (quantized and splits_a_block(list(shape), d, ranks))
+    ]
     fullest = [shard_range(shape[dim], ranks, 0)[1] / shape[dim] for dim in dims]
     if size < LARGE and fullest[0] < 2 / ranks:
         return 0

@@ -23,9 +23,7 @@ from torch import Tensor, nn
 
 from dist_mars.compat import patches, private
 
-_PENDING: dict[
-    int, tuple["PendingParams", int]
-] = {}  # by the parameter's id, with its bucket's number
+_PENDING: dict[int, tuple["PendingParams", int]] = {}  # a parameter's id: its bucket's number
 _LOCK = threading.RLock()
 _OPEN: weakref.WeakSet["PendingParams"] = weakref.WeakSet()
 _UNDO: list[patches.Undo] = []
@@ -108,10 +106,8 @@ class PendingParams:
                         bucket.wait()  # no tensor is touched here, but a signal's handler may run
                 except Exception as failure:
                     self._failure, last = failure, float("inf")  # the rest will never come
-                if (
-                    not self._queue or self._queue[0][1] is not bucket
-                ):  # that handler has waited for it
-                    continue
+                if not self._queue or self._queue[0][1] is not bucket:
+                    continue  # that handler has waited for it
                 self._queue.popleft()
                 undo.close()
                 for param in bucket.params:

@@ -111,9 +111,8 @@ def _is_number(value: Any) -> bool:
 def _assign(grad: Tensor, value: Tensor) -> None:
     """Runs `grad.data = value`, which is also how a module casts and moves its gradients."""
     if not isinstance(grad, MeanGrad):  # a plain tensor would take a wrapper's missing memory
-        grad.data = require_full("assigning it to .data", wrappers_in(value))[
-            0
-        ].local.tensor.clone()
+        (full,) = require_full("assigning it to .data", wrappers_in(value))
+        grad.data = full.local.tensor.clone()
         return
     if getattr(value, "local", None) is (local := grad.local):
         return
@@ -122,10 +121,8 @@ def _assign(grad: Tensor, value: Tensor) -> None:
         Tensor.data.__set__(grad, value)  # type: ignore[attr-defined]
         grad.local, value.local.is_copy = value.local, local.is_copy
     elif (value.shape, value.dtype, value.device) == (grad.shape, grad.dtype, grad.device):
-        if local.shard:
-            grad.local = replace(
-                local, tensor=local.tensor.clone()
-            )  # an earlier `.data` keeps its values
+        if local.shard:  # an earlier `.data` keeps its values
+            grad.local = replace(local, tensor=local.tensor.clone())
         grad.copy_(value)
     elif local.shard:
         raise RuntimeError(NOT_FULL.format("a change of its shape, dtype or device"))
