@@ -49,9 +49,10 @@ data:
   bos: true # train on the token that the tokenizer puts before a prompt, if it has one
 
 strategy:
-  shard_grads: true # these three are for ShardedMars's hook
+  shard_grads: true # these four are for ShardedMars's hook
   overlap_gather: false
-  compress: false
+  compress: false # also for FSDP2 with replicas
+  shard_size: null
   replicas: 1 # these three are FSDP2's
   cpu_offload: false
   param_dtype: null

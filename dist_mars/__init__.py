@@ -13,7 +13,7 @@ from dist_mars.groups import param_groups
 from dist_mars.optimizer import Mars
 from dist_mars.sharding.optimizer import ShardedMars
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Mars", "ShardedMars", "_FunctionalMars", "param_groups"]
 
 private.register_functional(Mars, _FunctionalMars)

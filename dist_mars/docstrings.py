@@ -51,7 +51,9 @@ FLAGS = {
     "norms, clips and elementwise changes; see gather_grads",
     "overlap_gather (default False)": "lets step() return while the new weights travel; see "
     "wait_for_weights",
-    "compress (default False)": "sends gradients and updates in 8 bits, with unbiased noise",
+    "compress (default False)": "sends gradients in 8 bits, with unbiased noise",
+    "shard_size (default None)": "how many ranks share one replica of the state: all of them, or "
+    "with compress the ranks of a node",
 }
 
 

@@ -10,7 +10,8 @@ import torch
 from dist_mars.algorithm.clip import SCALE, USED
 from dist_mars.algorithm.precision import compute_dtype
 from dist_mars.algorithm.quantization import is_quantized, quantize_last_grad
-from dist_mars.compat.private import fsdp2_modules, local
+from dist_mars.compat import fsdp
+from dist_mars.compat.private import local
 from dist_mars.engine.comm import LOCAL
 from dist_mars.engine.plan import StepPlan
 from dist_mars.engine.step import Scaling, Statistics, Step
@@ -44,8 +45,7 @@ def step(
     zero_grad()
     loss = evaluate()
     _finish(replace(state.make_step(plan, state.settings(), scaling), kernels=kernels), state)
-    state.sharding.all_gather_params()
-    state.sharding.traffic.end_iteration()
+    state.sharding.after_step(state.entries)
     return loss
 
 
@@ -63,7 +63,7 @@ def _refuse_accumulation(closure: Callable[[], Any]) -> None:
 @contextmanager
 def _at_previous_weights(plan: StepPlan, sharding: Sharding) -> Iterator[None]:
     """Puts the previous weights into the model. Afterwards, restores it and the random state."""
-    fsdp_modules = [] if plan.comm is LOCAL else fsdp2_modules()
+    fsdp_modules = [] if plan.comm is LOCAL else fsdp.all_modules()
 
     def forget_copies() -> None:
         torch.clear_autocast_cache()
@@ -91,7 +91,7 @@ def _at_previous_weights(plan: StepPlan, sharding: Sharding) -> Iterator[None]:
 
 def _with_last_grads(step: Step) -> Dispatch:
     """Returns kernels whose last_grad are the gradients of `step`. The state keeps none."""
-    step.run(through="reduce")
+    step.run(through="limit")
     tensors = []
     for tensor, grad, scale in zip(step.kernels.tensors, step.kernels.grads, step.sums[:, SCALE]):
         rule, state = step.settings.rules[tensor.rule], tensor.state

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +16,11 @@ from dist_mars import exact, recipe
 from dist_mars.comm.agreement import check_ranks_agree
 from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
-from dist_mars.engine.step import Scaling
+from dist_mars.engine.comm import LOCAL
+from dist_mars.engine.step import Scaling, Step
 from dist_mars.groups import Overrides
 from dist_mars.kernels import select
+from dist_mars.mesh.fsdp import FsdpSharding, check_for_fsdp
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.optimizer_state import OptimizerState
 from dist_mars.options import DEFAULTS, LATER_OPTIONS, validate_new_group, with_options
@@ -133,6 +136,24 @@ class Mars(Optimizer):
                 names.add(select.choose(shard.weight, o.foreach, o.fused, quantized).name)
         return "+".join(sorted(names))
 
+    def register_fsdp(self, model: nn.Module, *, compress: bool = False) -> None:
+        """Takes over the all-reduce between HSDP's replicas. Call it on every rank.
+
+        Args:
+            model: after fully_shard on a mesh of (replicate, shard).
+            compress (default False): sends gradients between the replicas in 8 bits, with
+                unbiased noise. Call it again to change that.
+
+        Example:
+            >>> Mars.for_model(hsdp, lr=0.016).register_fsdp(hsdp, compress=True)
+        """
+        state, params = self._state, self._state.params()
+        check = partial(check_for_fsdp, model, params, compress)
+        check_ranks_agree(state.process_groups(), check, list, "register_fsdp's arguments", params)
+        if isinstance(state.sharding, FsdpSharding):
+            state.sharding.close()
+        state.set_sharding(FsdpSharding(model, compress, state))
+
     def summary(self) -> str:
         """Returns a few lines on what this optimizer does, for a log or a bug report.
 
@@ -212,9 +233,9 @@ class Mars(Optimizer):
         """
         state, lr = self._state, self.param_groups[0]["lr"]
         # get_state_dict fakes a step with lr=0 on an empty state, only to have the state made.
-        might_be_fake = not self.state if isinstance(lr, Tensor) else lr == 0
+        might_be_fake = lr == 0 if getattr(lr, "is_cpu", True) else not self.state
         if might_be_fake and introspection.calling_module(introspection.STATE_DICT_HELPERS):
-            self._create_state(for_helper=True)
+            self._create_state(for_dcp=True)
             return None
         state.before_step()
         self._complete_groups()
@@ -227,24 +248,32 @@ class Mars(Optimizer):
                 device = plan.params[0].device
                 if capturing(device) and not all(g["capturable"] for g in self.param_groups):
                     raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
-                state.make_step(plan, settings, self._scaling()).finish(state)
-                state.sharding.all_gather_params()
-            state.sharding.traffic.end_iteration()
+                (step := state.make_step(plan, settings, self._scaling())).finish(state)
+                self._report_overflow(step)
+            state.sharding.after_step(self.state)
             return loss
 
     def _scaling(self) -> Scaling:
         """Returns the two attributes that GradScaler sets for the length of its step."""
         return Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
 
+    def _report_overflow(self, step: Step) -> None:
+        """Tells GradScaler of an overflow in another rank's shard, which it may not have seen."""
+        is_scaled = step.scaling.overflow is not None and step.comm is not LOCAL
+        scaler = is_scaled and introspection.calling_instance(torch.amp.GradScaler)
+        if scaler and step.kept is not None:
+            for flag in private.overflow_flags(scaler, self):
+                flag.copy_(~step.kept.all())
+
     def _complete_groups(self) -> None:
         for group in self.param_groups:
             for name, default in LATER_OPTIONS.items():
                 group.setdefault(name, default)
 
-    def _create_state(self, for_helper: bool) -> None:
+    def _create_state(self, for_dcp: bool) -> None:
         self._state.create_entries()
         # With flatten_optimizer_state_dict, set_state_dict demands the keys of the live groups.
-        for live in self.param_groups if for_helper else ():
+        for live in self.param_groups if for_dcp else ():
             drop_later_defaults(live)
 
     def state_dict(self) -> dict[str, Any]:
@@ -271,11 +300,11 @@ class Mars(Optimizer):
         Example:
             >>> torch.save(opt.shard_state_dict(), f"optimizer-{rank}.pt")
         """
-        return self._local_state_dict(for_helper=False)
+        return self._local_state_dict(for_dcp=False)
 
-    def _local_state_dict(self, for_helper: bool) -> dict[str, Any]:
+    def _local_state_dict(self, for_dcp: bool) -> dict[str, Any]:
         self._state.sharding.before_access("state_dict")
-        self._create_state(for_helper)
+        self._create_state(for_dcp)
         self._state.is_aliased, params = True, self._state.params()
         for param in set(self.state) - set(params):
             if isinstance(param, Tensor):  # replaced in its group, as accelerate does for FSDP2
@@ -287,9 +316,9 @@ class Mars(Optimizer):
                 del self.state[param]
         stored = super().state_dict()
         if "state" in stored:
-            stored["state"] = write.write_entries(stored["state"], for_helper)
+            stored["state"] = write.write_entries(stored["state"], for_dcp)
         for group in stored.get("param_groups", ()):
-            write.write_group(group, for_helper)
+            write.write_group(group, for_dcp)
         return stored
 
     def full_state_dict(self, to: int | None = None) -> dict[str, Any]:
@@ -303,6 +332,7 @@ class Mars(Optimizer):
             >>> if whole := opt.full_state_dict(to=0):
             ...     torch.save(whole, "optimizer.pt")
         """
+        self._state.reshard()
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
         stored = write.gather_state(self.shard_state_dict(), keep)
         return stored if keep else {}
@@ -344,7 +374,6 @@ class Mars(Optimizer):
         del self.param_groups[len(groups) :]
         self.param_groups += groups[len(self.param_groups) :]
         self._complete_groups()
-        with torch.inference_mode(False), torch.no_grad():
-            state.reshard(state.settings_without_lr())
+        state.reshard()
         for hook in after:
             hook(self)

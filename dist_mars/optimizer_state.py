@@ -19,7 +19,7 @@ from dist_mars.mesh.sharding import Sharding
 from dist_mars.options import as_floats, check_no_global_options, read_options
 from dist_mars.primitives.upload import check_not_capturing
 from dist_mars.state_dict import convert
-from dist_mars.state_dict.write import SaveGuard, gather_state
+from dist_mars.state_dict.write import SaveGuard
 
 # These concern a step as a whole, so all groups must agree on them.
 STEP_OPTIONS = ("max_grad_norm", "exact", "differentiable")
@@ -100,7 +100,7 @@ class OptimizerState:
         self.check(params)
         del plan
         self.drop_plan()  # frees the old buffers before new ones are made
-        self.reshard(settings)
+        self.reshard()
         everything = list(self.shards(settings))
         groups = [everything[i][1] for i in positions]
         for i in positions:
@@ -126,6 +126,7 @@ class OptimizerState:
     def set_sharding(self, sharding: Sharding) -> None:
         self.drop_plan()
         self.sharding = sharding
+        self.reshard()
 
     def drop_plan(self) -> None:
         self.sharding.unbind()
@@ -135,11 +136,14 @@ class OptimizerState:
         if plan is self.plan:
             self.drop_plan()
 
-    def reshard(self, settings: Settings) -> None:
-        """Moves state that is sharded differently from its parameter. That takes a collective."""
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def reshard(self) -> None:
+        """Moves state that is sharded otherwise than its parameter. Call it on every rank."""
+        settings = self.settings_without_lr()
         for shard, group in self.shards(settings):
             if convert.is_sharded_differently(entry := self.entries.get(shard.param, {}), shard):
-                full = gather_state(convert.on_mesh_of(shard, entry), keep=True)
+                full = {key: shard.gather(value) for key, value in entry.items()}
                 buffers = settings.buffers(shard, group)
                 self.entries[shard.param] = convert.convert_entry(full, shard, buffers)
 
@@ -156,7 +160,6 @@ class OptimizerState:
                             "state_dtype has changed, and the ranks must trade state for that. "
                             "Take a step before you ask for the state."
                         )
-                    entry.update(convert.on_mesh_of(shard, entry))
                 elif param.requires_grad or param.grad is not None or entry:
                     convert.convert_in_place(self.entries, shard, settings.buffers(shard, group), i)
 

@@ -35,12 +35,16 @@ class Copies(nn.Module):
 
 
 def last_step(
-    matrices: list[Tensor], grads: list[list[Tensor]], rule: str, lossy: str | None
+    matrices: list[Tensor],
+    grads: list[list[Tensor]],
+    rule: str,
+    lossy: str | None,
+    shard_size: int | None = None,
 ) -> list[Tensor]:
     ddp = nn.parallel.DistributedDataParallel(Copies(matrices))
     dtype = torch.int8 if lossy == "8-bit state" else None
     optimizer = ShardedMars(ddp.parameters(), mars_type=rule, state_dtype=dtype, **RULES[rule])
-    optimizer.register_ddp(ddp, compress=lossy == "compress")
+    optimizer.register_ddp(ddp, compress=lossy == "compress", shard_size=shard_size)
     for step in grads:
         before = [matrix.detach().clone() for matrix in ddp.parameters()]
         ddp(step).backward()
@@ -72,7 +76,7 @@ def compare(args: argparse.Namespace) -> report.Rows:
     for rule in RULES:
         exact = last_step(matrices, grads, rule, None)
         for lossy in LOSSY:
-            pairs = zip(exact, last_step(matrices, grads, rule, lossy))
+            pairs = zip(exact, last_step(matrices, grads, rule, lossy, args.shard_size))
             cosines = torch.stack([torch.cosine_similarity(a, b, 0) for a, b in pairs])
             found = {"mean cosine": cosines.mean().item(), "worst": cosines.min().item()}
             rows.append({"mars_type": rule, "with": lossy, **found})
@@ -85,6 +89,7 @@ def main(argv: list[str]) -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
     )
     parser.add_argument("--ranks", type=timing.positive, default=2)
+    parser.add_argument("--shard-size", type=timing.positive, help="1 makes each rank a replica")
     parser.add_argument("--steps", type=timing.positive, default=10, help="the last is compared")
     parser.add_argument("--tokens", type=timing.positive, default=192, help="on each rank")
     parser.add_argument("--matrices", type=timing.positive, default=28, help="hidden, at random")

@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch.multiprocessing
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -30,17 +31,18 @@ from dist_mars.train.settings.schema import GPTConfig
 
 MODELS: dict[str, dict[str, Any]] = {
     "tiny": dict(vocab_size=256, width=32, layers=1, heads=1),
+    "3m": dict(vocab_size=256, width=256, layers=3, heads=4),
     "27m": dict(vocab_size=4096, width=512, layers=8, heads=8),
     "gpt2-small": dict(vocab_size=50257, width=768, layers=12, heads=12),
     "linear": dict(vocab_size=256, width=1024, layers=96, heads=0),  # square matrices alone
 }
 DDP, ZERO, ZERO_TIMM = "DDP, AdamW", "ZeRO, AdamW", "ZeRO, timm Mars"
-FP16 = "DDP, AdamW, fp16 hook"
+FP16, HSDP = "DDP, AdamW, fp16 hook", "HSDP, AdamW, bf16 reduce"
 IN_BACKWARD = "dist_mars, in backward"
 HOOKS: dict[str, dict[str, Any]] = {
     "hook": {},
     "overlapped": dict(overlap_gather=True),
-    "compressed": dict(overlap_gather=True, compress=True),
+    "compressed": dict(compress=True),
     "in backward": dict(step_in_backward=True),
     "in backward, overlapped": dict(step_in_backward=True, overlap_gather=True),
 }
@@ -49,17 +51,19 @@ UNCLIPPED = ("in backward", "in backward, overlapped")
 
 
 def contenders() -> dict[str, tuple[str, Any]]:
-    """Each one's way of spreading the work, and its optimizer."""
+    """Returns each contender's way of spreading the work, and its optimizer."""
     adamw = partial(torch.optim.AdamW, fused=True)
     return {
         DDP: ("ddp", adamw),
         FP16: ("fp16", adamw),
         ZERO: ("zero", adamw),
         "FSDP2, AdamW": ("fsdp2", adamw),
+        HSDP: ("hsdp", adamw),
         **{f"ZeRO, {name}": ("zero", cls) for name, cls in other_mars().items()},
         "dist_mars, DDP": ("ddp", Mars),
         "dist_mars, ZeRO": ("zero", Mars),
         "dist_mars, FSDP2": ("fsdp2", Mars),
+        "dist_mars, HSDP, compressed": ("hsdp", Mars),
         "dist_mars, no hook": ("ddp", ShardedMars),
         **{f"dist_mars, {way}": (way, ShardedMars) for way in HOOKS},
     }
@@ -80,16 +84,24 @@ class _Linear(nn.Module):
         return self.head(x)
 
 
-def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
-    """A run of iterations of the contender `name`."""
-    way, make = contenders()[name]
+def _model(args: argparse.Namespace) -> nn.Module:
     torch.manual_seed(0)
     config = GPTConfig("gpt", "bytes", min(args.tokens, 1024), dropout=0.0, **MODELS[args.model])
-    model: Any = (GPT(config) if config.heads else _Linear(config)).to(args.device)
-    if way == "fsdp2":
-        mesh = init_device_mesh(args.device, (args.ranks,))
+    model = GPT(config) if config.heads else _Linear(config)
+    return model.to(args.device, getattr(torch, args.dtype))
+
+
+def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
+    """Returns a function that runs some iterations of the contender `name`."""
+    way, make = contenders()[name]
+    model: Any = _model(args)
+    if way in ("fsdp2", "hsdp"):
+        sizes = {"replicate": args.nodes} if way == "hsdp" else {}
+        sizes["shard"] = args.ranks // sizes.get("replicate", 1)
+        mesh = init_device_mesh(args.device, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if name == HSDP else None)
         for module in *model.blocks, model:
-            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+            fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
     else:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if way == "fp16":
@@ -105,15 +117,25 @@ def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
     optimizer = make(**arguments, lr=1e-4)
     if way in HOOKS:
         optimizer.register_ddp(model, **HOOKS[way])
-    shape = args.tokens // config.seq_len, config.seq_len
+    elif way == "hsdp" and name != HSDP:
+        optimizer.register_fsdp(model, compress=True)
+    shape = max(args.tokens // 1024, 1), min(args.tokens, 1024)
+    vocab_size = MODELS[args.model]["vocab_size"]
     torch.manual_seed(dist.get_rank())
 
-    def iterate() -> None:
-        tokens, targets = torch.randint(config.vocab_size, (2, *shape), device=args.device)
+    def backward() -> None:
+        tokens, targets = torch.randint(vocab_size, (2, *shape), device=args.device)
         with torch.profiler.record_function("forward"):
             loss = torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
         with torch.profiler.record_function("backward"):
             loss.backward()
+
+    def iterate() -> None:
+        for left in reversed(range(args.micro_batches)):
+            if way == "hsdp":
+                model.set_requires_all_reduce(not left)
+            with model.no_sync() if left and hasattr(model, "no_sync") else nullcontext():
+                backward()
         if args.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -133,8 +155,8 @@ def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
     return run
 
 
-def loopback_bytes(job: Callable[[], Any]) -> int:
-    """What the operating system carried during `job`; the least of three, as others may talk."""
+def bytes_sent(job: Callable[[], Any]) -> int:
+    """Returns what the link carried during `job`: the least of three, as others may talk."""
     sent = []
     for _ in range(3):
         settle()
@@ -151,10 +173,13 @@ def time_all(args: argparse.Namespace) -> report.Rows:
     jobs = {name: build(name, args) for name in args.names}
     seconds = timing.time_in_turn(jobs, args.rounds, settle)
     seconds = {name: times / args.run for name, times in seconds.items()}
-    rows = [timing.summary(seconds, name, [DDP, FP16, ZERO, ZERO_TIMM]) for name in jobs]
+    rows = [timing.summary(seconds, name, [DDP, FP16, HSDP, ZERO, ZERO_TIMM]) for name in jobs]
     if args.device == "cpu" and sys.platform == "linux":
         for row, job in zip(rows, jobs.values()):
-            row["MB on the wire"] = loopback_bytes(job) / 1e6 / (args.run + bool(args.link))
+            row["MB on the wire"] = sent = bytes_sent(job) / 1e6 / (args.run + bool(args.link))
+            if args.nodes > 1:
+                weights = sum(p.numel() for p in _model(args).parameters())
+                row["bytes a weight out of a node"] = sent * 1e6 / weights
     return rows
 
 
@@ -207,20 +232,26 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--run", type=timing.positive, default=1, help="iterations in one timing")
     parser.add_argument("--clip", action="store_true", help="call clip_grad_norm_, where it works")
     parser.add_argument(
-        "--link", type=timing.positive, nargs="+", help="Mbit/s that all ranks share"
+        "--link", type=timing.positive, nargs="+", help="Mbit/s, shared or of each node"
     )
+    parser.add_argument("--nodes", type=timing.positive, default=1, help="for --link to join")
+    parser.add_argument("--micro-batches", type=timing.positive, default=1)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--mars-type", choices=MARS_TYPES, default="adamw", help="for the matrices")
     parser.add_argument("--state-dtype", choices=["bfloat16", "int8"], help="of our optimizers")
     args = parser.parse_args(argv)
     if args.link and args.device == "cuda":
         parser.error("--link needs --device cpu: NCCL does not use the loopback within a node")
+    if args.nodes > 1 and (args.ranks % args.nodes or not args.link):
+        parser.error("--nodes needs --link, and must divide --ranks")
     if args.link:
-        link.isolate(["-m", "dist_mars.cli", "bench", "iteration", *argv])
+        link.isolate(["-m", "dist_mars.cli", "bench", "iteration", *argv], args.nodes)
     names = [
         name
         for name, (way, _) in contenders().items()
         if any(part in name for part in args.only.split("|"))
         and not (args.clip and way in UNCLIPPED)
+        and (way != "hsdp" or args.nodes > 1)
     ]
     if not names:
         parser.error(f"--only {args.only!r} matches none of: {'; '.join(contenders())}")
@@ -233,7 +264,7 @@ def main(argv: list[str]) -> None:
     rows: report.Rows = []
     for mbit in args.link or [None]:
         if mbit:
-            link.limit(mbit)
+            link.limit(mbit, args.nodes)
         work = {"time": time_all, "memory": peak_memory, "overlap": trace}[args.measure]
         # A peak belongs to a process, so each contender gets new ones.
         for args.names in [[name] for name in names] if work is peak_memory else [names]:
@@ -241,6 +272,9 @@ def main(argv: list[str]) -> None:
     title = (
         f"An iteration of {args.model} on {args.ranks} rank(s), {args.tokens} tokens and "
         f"{args.threads} thread(s) a rank; AdamW is fused"
+        + f", {args.nodes} nodes" * (args.nodes > 1)
+        + f", {args.micro_batches} micro-batches" * (args.micro_batches > 1)
+        + f", {args.dtype} weights" * (args.dtype != "float32")
         + ", all clip" * args.clip
         + f", ours is {args.mars_type}" * (args.mars_type != "adamw")
         + f", with {args.state_dtype} state" * bool(args.state_dtype)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from dist_mars.bench import report
+from dist_mars.bench import link, report
 from dist_mars.train.world import keep_on_loopback
 
 
@@ -22,6 +22,8 @@ def settle() -> None:
 
 def _on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) -> None:
     torch.set_num_threads(args.threads)
+    if getattr(args, "nodes", 1) > 1:
+        link.join(rank * args.nodes // args.ranks)
     if args.device == "cuda":
         torch.cuda.set_device(rank)
     dist.init_process_group(

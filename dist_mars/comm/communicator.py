@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,13 +13,16 @@ from torch import Tensor
 from dist_mars.compat import private
 from dist_mars.primitives.strides import as_real
 
+LEAVES_NODE = "leaves the node"
+
 
 class Traffic:
-    """The bytes that this rank sends in an iteration, by label."""
+    """The bytes that this rank sends in an iteration, by label. LEAVES_NODE is a part of them."""
 
     def __init__(self) -> None:
         self.current: Counter[str] = Counter()
         self.last: Counter[str] | None = None
+        self.remote: set[int] = set()  # the global ranks that are known to be on other nodes
 
     def end_iteration(self) -> None:
         """Makes the count readable as `last`. What is still being sent goes on adding to it."""
@@ -39,8 +44,15 @@ class Communicator:
     label: str = ""
     traffic: Traffic = field(default_factory=Traffic)
 
-    def count(self, nbytes: float) -> None:
+    @cached_property
+    def _is_remote(self) -> list[bool]:
+        return [rank in self.traffic.remote for rank in dist.get_process_group_ranks(self.group)]
+
+    def count(self, nbytes: float, leaving: float | None = None) -> None:
+        if leaving is None:  # a ring leaves a node once, and that node's ranks share the count
+            leaving = any(self._is_remote) * nbytes / self._is_remote.count(False)
         self.traffic.current[self.label] += round(nbytes)
+        self.traffic.current[LEAVES_NODE] += round(leaving)
 
     def is_gloo(self, device: torch.device) -> bool:
         return f"{device.type}:gloo" in dist.get_backend_config(self.group)
@@ -70,13 +82,15 @@ class Communicator:
         source_sizes: list[int] | None = None,
     ) -> Any:
         sizes = source_sizes or [1] * self.group.size()
-        self.count(source.nbytes * (1 - sizes[self.group.rank()] / max(sum(sizes), 1)))
+        unit = source.nbytes / max(sum(sizes), 1)
+        leaving = unit * sum(compress(sizes, self._is_remote))
+        self.count(source.nbytes - unit * sizes[self.group.rank()], leaving)
         return dist.all_to_all_single(
             as_real(output), as_real(source), output_sizes, source_sizes, self.group, async_op=True
         )
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        self.count(tensor.nbytes)
+        self.count(tensor.nbytes, tensor.nbytes * self._is_remote[peer])
         return self.group.send([as_real(tensor)], peer, tag)
 
     def recv(self, tensor: Tensor, peer: int, tag: int) -> Any:

@@ -28,6 +28,7 @@ class ShardSpec:
 
     def __init__(self, like: Tensor, dim: int | None, ranks: int, rank: int) -> None:
         self.dim, self.ranks, self.rank = dim, ranks, rank
+        self.is_split = dim is not None and ranks > 1
         self.shape, self.strides = like.shape, like.stride()
         self.dtype, self.device, self.is_dense = like.dtype, like.device, is_dense(like)
         first = self.shard(like, 0)
@@ -42,6 +43,11 @@ class ShardSpec:
             return full
         rank = self.rank if rank is None else rank
         return full.narrow(self.dim, *shard_range(full.size(self.dim), self.ranks, rank))
+
+    def in_memory_order(self, shape: Sequence[int]) -> list[int]:
+        """Sorts the sizes of the tensor, or of a shard, from the outermost dimension inwards."""
+        order = sorted(range(len(shape)), key=self.strides.__getitem__, reverse=True)
+        return [shape[dim] for dim in order]
 
     def as_matrix(self, full: Tensor) -> Tensor:
         """Views `full` as a matrix that is sharded by its rows. The shards must be contiguous."""

@@ -1,4 +1,4 @@
-"""Which ranks share a node, and which of them speaks for it to each rank elsewhere."""
+"""Finds which ranks share a node, and plans traffic so that it crosses a node's link once."""
 
 import os
 import socket
@@ -27,25 +27,38 @@ def find_nodes(group: dist.ProcessGroup, params: Sequence[Tensor]) -> list[Hasha
     return list(hosts)
 
 
-class Relays:
-    """One rank's part. In each node, one rank is the relay for each rank of the other nodes.
+def remote_ranks(group: dist.ProcessGroup, nodes: Sequence[Hashable]) -> set[int]:
+    """Returns the global ranks of `group` that are on another node than this one."""
+    ranks = dist.get_process_group_ranks(group)
+    return {rank for rank, node in zip(ranks, nodes) if node != nodes[group.rank()]}
 
-    What is meant for that rank is added up there, and what comes from it is passed on from there.
+
+def ranks_by_node(nodes: Sequence[Hashable]) -> list[list[int]]:
+    """Lists each node's ranks, given each rank's node."""
+    members: dict[Hashable, list[int]] = {}
+    for rank, node in enumerate(nodes):
+        members.setdefault(node, []).append(rank)
+    return list(members.values())
+
+
+class Relays:
+    """One rank's plan for a reduce-scatter or an all-gather whose ranks span several nodes.
+
+    For each rank of another node, one rank of this node is the relay. It adds up what is meant for
+    that rank, and passes on what comes from it.
     """
 
     def __init__(self, nodes: Sequence[Hashable], rank: int) -> None:
         self.rank, self.ranks = rank, len(nodes)
-        members: dict[Hashable, list[int]] = {}
-        for other, node in enumerate(nodes):
-            members.setdefault(node, []).append(other)
-        self.nodes = len(members)
+        members = ranks_by_node(nodes)
         # If no two ranks share a link, there is nothing to add up first.
         self.flat = len(members) in (1, len(nodes))
-        self.local = list(range(len(nodes))) if self.flat else members[nodes[rank]]
+        self.local = [r for r, node in enumerate(nodes) if self.flat or node == nodes[rank]]
         foreign = sorted(set(range(len(nodes))).difference(self.local))
         # For each local rank, those that it relays for, and last itself.
-        self.duties = {r: [*foreign[i :: len(self.local)], r] for i, r in enumerate(self.local)}
-        others = [] if self.flat else [ranks for ranks in members.values() if rank not in ranks]
+        self.served = {r: [*foreign[i :: len(self.local)], r] for i, r in enumerate(self.local)}
+        others = [] if self.flat else [ranks for ranks in members if rank not in ranks]
+        # The ranks that relay for this one.
         self.ours = sorted(
             ranks[(rank - bisect_left(ranks, rank)) % len(ranks)] for ranks in others
         )

@@ -44,7 +44,7 @@ class ReduceScatter(Collective):
 
 
 class AllGather(Collective):
-    """Also takes an empty buffer, which says that this rank's shards are in the tensors."""
+    """Sends the buffer's shards to every peer, or the tensors' own if the buffer is empty."""
 
     allocates = False
 

@@ -20,6 +20,14 @@ def rounding_noise(key: int, counter: Tensor, count: int) -> Tensor:
     return (hashed(seed + torch.arange(count, device=counter.device)) >> 8).float() * 2.0**-24
 
 
+def magnitude(weight: Tensor) -> Tensor:
+    """Returns the power of two, 1 or more, in units of which a weight's update is quantized.
+
+    Otherwise the decay of one huge weight, such as a mask's, would set its whole block's scale.
+    """
+    return (weight.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(1, 2.0**126)
+
+
 def quantize(blocks: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Returns int8 values and scales. A block with an inf or a NaN dequantizes to NaN."""
     scales = (blocks.abs().amax(-1, keepdim=True) * (1 / TOP)).clamp(min=LEAST_SCALE)

@@ -8,7 +8,7 @@
 
 namespace {
 
-enum Mode { FULL = 1, BUFFERS = 2, BOTH = 3 };
+enum Mode { FULL = 1, BUFFERS = 2, BOTH = 3, UPDATE = 4 };
 
 // An entry of quantizer.py's table. A test compares the names and their order.
 struct BlockLayout {
@@ -48,6 +48,12 @@ INLINE void store_value(void* base, int64_t i, int n, Floats x) {
     else store_nearest<D>(base, i, n, x);
 }
 
+// The bits of quantization.py's magnitude().
+INLINE Words magnitude(Floats weight) {
+    const Words bits = larger((Words)weight & 0x7F800000, Words{} + 0x3F800000);
+    return bits > 0x7E800000 ? Words{} + 0x7E800000 : bits;
+}
+
 template <Dtype D, int MODE>
 INLINE void quantize(const Block& block, const void* full, const void* buffer, uint32_t seed) {
     alignas(64) float x[BLOCK];
@@ -56,7 +62,7 @@ INLINE void quantize(const Block& block, const void* full, const void* buffer, u
         Floats value = MODE & BUFFERS ? load<Floats, D>(buffer, block.buffer + i, n) : load<Floats, D>(full, block.full + i, n);
         if (MODE == BOTH) {
             Floats old = load<Floats, D>(full, block.full + i, n);
-            value = (Words)value == (Words)old ? Floats{} : value - old;
+            value = (Words)value == (Words)old ? Floats{} : (value - old) * (Floats)(0x7F000000 - magnitude(old));
         }
         write(x, i, LANES<Floats>, value);
         high = larger(high, (Words)value & 0x7FFFFFFF);
@@ -84,6 +90,7 @@ INLINE void dequantize(const Block& block, void* full, void* buffer, int64_t sou
         for (int64_t at = 0; at < sources * stride; at += stride) {
             Floats q = __builtin_convertvector(read8<true>(block.values + at, i, n), Floats);
             Floats value = q * (Floats)((Words)q & 0x7FFFFFFF) * block.scale[at / 4];
+            if (MODE & UPDATE) value *= (Floats)magnitude(total);
             total = value == 0 ? total : total + value;
         }
         store_value<D>(MODE & BUFFERS ? buffer : full, (MODE & BUFFERS ? block.buffer : block.full) + i, n, total * factor);
@@ -120,6 +127,7 @@ void run_shard(const Job job, int64_t tensor, int64_t chunk) {
 template <Dtype D>
 void run(const Job& job, int64_t mode, int threads) {
     auto run_one = mode == FULL ? run_shard<D, FULL> : mode == BUFFERS ? run_shard<D, BUFFERS> : run_shard<D, BOTH>;
+    if (mode & UPDATE) run_one = run_shard<F32, FULL | UPDATE>;
 #pragma omp parallel num_threads(threads) if (job.chunk_count * job.chunk_bytes > 1 << 16)
     for (int64_t chunk = 0; chunk < job.chunk_count; chunk++)
         for (int64_t tensor = 0; tensor < job.tensor_count; tensor++) run_one(job, tensor, chunk);

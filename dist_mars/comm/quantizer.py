@@ -21,7 +21,8 @@ from dist_mars.primitives import library
 from dist_mars.primitives.blocks import block_size, row_dim
 from dist_mars.primitives.upload import Table, upload
 
-FULL, BUFFERS = 1, 2  # the bits of a launch's mode, which say what operands it has
+# The bits of a launch's mode: which operands it has, and whether it dequantizes an update.
+FULL, BUFFERS, UPDATE = 1, 2, 4
 PROGRAM_BLOCKS = 16  # how many blocks one Triton program takes
 
 
@@ -41,8 +42,7 @@ class BlockLayout(NamedTuple):
         total = size * spec.strides[spec.dim or 0] if size > 1 else numel
         runs = numel // total
         # A block that spanned rows would let a frequent token's row set a rare one's scale.
-        order = sorted(range(len(spec.shape)), key=spec.strides.__getitem__, reverse=True)
-        sizes = [spec.shape[dim] for dim in order]
+        sizes = spec.in_memory_order(spec.shape)
         row, shard = math.prod(sizes[row_dim(sizes) :]), spec.padded_numel // runs
         return cls(runs, total, shard, shard if total // size % row else row, start, key)
 
@@ -90,7 +90,7 @@ class Quantizer:
     def quantize(
         self, owners: Tensor, tensors: Sequence[Tensor], buffers: Tensor | None, out: Tensor
     ) -> None:
-        """Quantizes the operand that is given, or with both `buffers - tensors`."""
+        """Quantizes the operand that is given, or with both the update `buffers - tensors`."""
         mode = FULL * bool(tensors) + BUFFERS * (buffers is not None)
         for chunk, owner in enumerate(owners.tolist()):
             for i, layout in enumerate(self.layouts):
@@ -99,6 +99,7 @@ class Quantizer:
                 assert x is not None
                 if old is not None and new is not None:  # inf - inf would move a skipped weight
                     x = (new - old).masked_fill_(new.view(torch.int32) == old.view(torch.int32), 0)
+                    x /= quantization.magnitude(old)
                 blocks, key = self._as_blocks(layout, x.float()), layout.key + 4 * owner + mode
                 noise = quantization.rounding_noise(key, self.counters[i], blocks.numel())
                 new_values, new_scales = quantization.quantize(blocks, noise.view_as(blocks))
@@ -107,13 +108,9 @@ class Quantizer:
                 scales.copy_(new_scales)
 
     def dequantize(
-        self,
-        owners: Tensor,
-        tensors: Sequence[Tensor],
-        buffers: Tensor | None,
-        chunks: Tensor,
-        factor: float = 1.0,
-    ) -> None:
+        self, owners: Tensor, tensors: Sequence[Tensor], buffers: Tensor | None, chunks: Tensor,
+        factor: float = 1.0, is_update: bool = False,
+    ) -> None:  # fmt: skip
         """Sums `chunks` over its first dimension, adds that to the operand, and scales by `factor`.
 
         With both operands, it reads `tensors` and writes `buffers`.
@@ -128,6 +125,7 @@ class Quantizer:
                     values, scales = self._fields(i, data)
                     x = quantization.dequantize(self._as_blocks(layout, values), scales)
                     x = self._as_runs(layout, x)[:, : source.size(1)]
+                    x = x * quantization.magnitude(source) if is_update else x
                     total = torch.where(x == 0, total, total + x)  # keeps -0.0
                 target.copy_(total * factor)
 
@@ -176,32 +174,23 @@ class FusedQuantizer(Quantizer):
     def quantize(
         self, owners: Tensor, tensors: Sequence[Tensor], buffers: Tensor | None, out: Tensor
     ) -> None:
-        self._run(owners, tensors, buffers, out, -1, 1.0)
+        self._run(owners, tensors, buffers, out, -1, 1.0, False)
 
     def dequantize(
-        self,
-        owners: Tensor,
-        tensors: Sequence[Tensor],
-        buffers: Tensor | None,
-        chunks: Tensor,
-        factor: float = 1.0,
-    ) -> None:
-        self._run(owners, tensors, buffers, chunks, len(chunks), factor)
+        self, owners: Tensor, tensors: Sequence[Tensor], buffers: Tensor | None, chunks: Tensor,
+        factor: float = 1.0, is_update: bool = False,
+    ) -> None:  # fmt: skip
+        self._run(owners, tensors, buffers, chunks, len(chunks), factor, is_update)
 
     def _run(
-        self,
-        owners: Tensor,
-        tensors: Sequence[Tensor],
-        buffers: Tensor | None,
-        chunks: Tensor,
-        sources: int,
-        factor: float,
-    ) -> None:
+        self, owners: Tensor, tensors: Sequence[Tensor], buffers: Tensor | None, chunks: Tensor,
+        sources: int, factor: float, is_update: bool,
+    ) -> None:  # fmt: skip
         if not len(owners):
             return
         addresses = self._addresses.of(list(map(Tensor.data_ptr, tensors))) if tensors else owners
         dtype = (tensors[0] if buffers is None else buffers).dtype
-        mode = FULL * bool(tensors) + BUFFERS * (buffers is not None)
+        mode = FULL * bool(tensors) + BUFFERS * (buffers is not None) + UPDATE * is_update
         job = Job(
             self._table, owners, addresses, chunks if buffers is None else buffers, chunks,
             len(self.layouts), len(owners), 0 if buffers is None else buffers.size(1),

@@ -1,8 +1,9 @@
-"""Collectives for small tensors that are not sharded, so that the buffer holds all of each."""
+"""Collectives for tensors that are not split, so that the buffer holds all of each."""
 
 import torch
 from torch import Tensor
 
+from dist_mars.comm.all_reduce import exact_all_reduce
 from dist_mars.comm.collective import Collective, Stages
 from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.layout import BufferLayout
@@ -17,18 +18,17 @@ class AllReduce(Collective):
 
     def __call__(self, tensors: list[Tensor], buffer: Tensor) -> Stages:
         torch._foreach_copy_(self.layout.split(buffer), tensors)
-        total = (buffer / self.layout.ranks).to(self._dtype)
-        work = self.comm.all_reduce(total)
-        yield
-        work.wait()
-        buffer.copy_(total)
+        if self.layout.ranks > 1:
+            yield from exact_all_reduce(buffer, self.comm, 1 / self.layout.ranks, self._dtype)
 
 
 class Broadcast(Collective):
     """Gives every rank the first one's values, since different hardware may round differently."""
 
     def __call__(self, tensors: list[Tensor], buffer: Tensor) -> Stages:
-        work = self.comm.broadcast(buffer)
-        yield
-        work.wait()
-        torch._foreach_copy_(tensors, self.layout.split(buffer))
+        if self.layout.ranks > 1:
+            work = self.comm.broadcast(buffer)
+            yield
+            work.wait()
+        if len(buffer):  # else the values are in the tensors already
+            torch._foreach_copy_(tensors, self.layout.split(buffer))

@@ -12,7 +12,7 @@ from dist_mars.comm.layout import BufferLayout, ShardSpec
 
 def kind_of(spec: ShardSpec) -> Hashable:
     """Returns a key that is equal for tensors that can share a layout."""
-    return p2p.applies(spec), spec.dim is None, spec.dtype, spec.device
+    return p2p.applies(spec), spec.is_split, spec.dtype, spec.device
 
 
 def reduce_scatter(
@@ -23,10 +23,10 @@ def reduce_scatter(
     dtype = spec.dtype if dtype is None or spec.dtype.is_complex else dtype
     if p2p.applies(spec) and dtype == spec.dtype:
         return p2p.ReduceScatter(layout, comm)
-    return (replicated.AllReduce if spec.dim is None else packed.ReduceScatter)(layout, comm, dtype)
+    return (packed.ReduceScatter if spec.is_split else replicated.AllReduce)(layout, comm, dtype)
 
 
 def all_gather(layout: BufferLayout, comm: Communicator) -> Collective:
-    if layout.specs[0].dim is None:
+    if not layout.specs[0].is_split:
         return replicated.Broadcast(layout, comm)
     return (p2p.AllGather if p2p.applies(layout.specs[0]) else packed.AllGather)(layout, comm)

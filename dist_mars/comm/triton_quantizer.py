@@ -32,9 +32,7 @@ RUNS, TOTAL, SHARD, ROW, START, KEY, COUNTER, VALUES, SCALES, FIRST_PROGRAM = po
     quantizer.COLUMNS, " ".join(quantizer.COLUMNS)
 )
 WIDTH, BLOCKS = tl.constexpr(len(quantizer.COLUMNS)), tl.constexpr(quantizer.PROGRAM_BLOCKS)
-FULL, BUFFERS, BOTH = map(
-    tl.constexpr, (quantizer.FULL, quantizer.BUFFERS, quantizer.FULL + quantizer.BUFFERS)
-)
+FULL, BUFFERS, UPDATE = map(tl.constexpr, (quantizer.FULL, quantizer.BUFFERS, quantizer.UPDATE))
 TOP, LEAST_SCALE = tl.constexpr(quantization.TOP), tl.constexpr(quantization.LEAST_SCALE)
 
 
@@ -67,6 +65,12 @@ def _locate(entry, owner, width, ACCESS: tl.constexpr):
 
 
 @triton.jit
+def _magnitude(weight):
+    """Returns the bits of quantization.magnitude."""
+    return tl.minimum(tl.maximum(bits_of(weight) & 0x7F800000, 0x3F800000), 0x7E800000)
+
+
+@triton.jit
 def _quantize(
     entry, owner, operands, chunk, sizes, D: tl.constexpr, MODE: tl.constexpr, ACCESS: tl.constexpr
 ):
@@ -75,9 +79,10 @@ def _quantize(
         x = load(operands[0], in_full, mask, D, ACCESS)
     else:
         x = load(operands[1], in_buffer, mask, D, ACCESS)
-    if MODE == BOTH:
+    if MODE == FULL + BUFFERS:
         old = load(operands[0], in_full, mask, D, ACCESS)
         x = tl.where(bits_of(x) == bits_of(old), 0.0, x - old)
+        x *= float_of(0x7F000000 - _magnitude(old))
     # As integers, so that a NaN wins.
     scale = float_of(tl.max(bits_of(x) & 0x7FFFFFFF, 1)) * (1 / TOP)
     scale = tl.where(scale < LEAST_SCALE, LEAST_SCALE, scale).to(tl.float32)
@@ -110,11 +115,13 @@ def _dequantize(
         )
         scale = read(chunk + tl.load(entry + SCALES), numbers, inside, tl.float32, NARROW)
         value = values * tl.abs(values) * scale[:, None]
+        if MODE == FULL + UPDATE:
+            value *= float_of(_magnitude(total))
         total = tl.where(value == 0, total, total + value)
         chunk += stride
     total *= factor
     result = total.to(tl.float16) if D == F16 else total
-    if MODE == FULL:
+    if MODE == FULL or MODE == FULL + UPDATE:
         store(operands[0], in_full, mask, result, nearest(total), D, ACCESS)
     else:
         store(operands[1], in_buffer, mask, result, nearest(total), D, ACCESS)

@@ -1,7 +1,7 @@
 """Looks at the call stack and the garbage collector, where torch gives no other signal.
 
 torch's wrappers tell an optimizer nothing about themselves, and some would make MARS silently
-wrong. None of this is on the usual path of a step, and a test notices if one stops finding.
+wrong. A test notices if one of these stops finding what it looks for.
 """
 
 import gc
@@ -44,11 +44,17 @@ def calling_module(*prefixes: str) -> str:
 
 
 def calling_instance(cls: type) -> Any:
-    """Returns the nearest `cls` whose method is calling."""
+    """Returns the nearest `cls` whose method is calling, or None."""
+    owners = (frame.f_locals.get("self") for frame in _frames())
+    return next((owner for owner in owners if isinstance(owner, cls)), None)
+
+
+def caller_variable(function: str, name: str) -> Any:
+    """Returns a local variable of the nearest calling function of that name."""
     for frame in _frames():
-        if isinstance(found := frame.f_locals.get("self"), cls):
-            return found
-    raise RuntimeError(f"this must be called by a {cls.__name__}")
+        if frame.f_code.co_name == function:
+            return frame.f_locals[name]
+    raise RuntimeError(f"this release of torch no longer calls us from {function}")
 
 
 def instances(base: type) -> list:

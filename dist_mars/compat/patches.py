@@ -45,7 +45,12 @@ def before_call(module: nn.Module, hook: Callable[[], None]) -> Undo:
     call = _BeforeCall(module, hook)
     if module._compiled_call_impl is None:
         vars(module)["_compiled_call_impl"] = call
-    return lambda: module._compiled_call_impl is call and vars(module).pop("_compiled_call_impl")
+
+    def undo() -> None:
+        if module._compiled_call_impl is call:  # the key stays: a deepcopy may be iterating
+            vars(module)["_compiled_call_impl"] = None
+
+    return undo
 
 
 def around_compiled(

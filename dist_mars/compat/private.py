@@ -224,6 +224,11 @@ def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     )
 
 
+def overflow_flags(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Returns the flags from which the scaler will update its scale."""
+    return list(scaler._found_inf_per_device(optimizer).values())
+
+
 def scriptable_on_request(cls: C) -> C:
     """Lets torch.jit.script(cls) see the names of the class's module, not only the caller's."""
 
@@ -246,11 +251,3 @@ def register_functional(optimizer: type, functional: type) -> None:
         warnings.simplefilter("ignore")  # the package scripts classes at import, which warns
         from torch.distributed.optim.utils import register_functional_optim
     register_functional_optim(optimizer, functional)
-
-
-def fsdp2_modules() -> list[Any]:
-    """Returns every module that fully_shard has been applied to."""
-    from torch.distributed._composable_state import _module_state_mapping
-    from torch.distributed.fsdp import FSDPModule
-
-    return [module for module in _module_state_mapping if isinstance(module, FSDPModule)]

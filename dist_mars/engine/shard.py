@@ -1,6 +1,7 @@
 """The part of a parameter that this process steps."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -51,6 +52,14 @@ class Shard:
     def is_wrapped(self, value: Tensor) -> bool:
         """Returns whether `value` is wrapped as `wrap` would wrap it."""
         return True
+
+    def needs_resharding(self, value: Any) -> bool:
+        """Returns whether `value` is this rank's shard under another layout of the same ranks."""
+        return False
+
+    def gather(self, value: Any) -> Any:
+        """Returns such a value in full. Call it on every rank."""
+        raise NotImplementedError
 
     def place(self, quantized: bool) -> list[int]:
         """Returns where the shard's elements lie in the full tensor; see `Operands.place`."""

@@ -15,7 +15,7 @@ from dist_mars.engine.settings import Settings
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.primitives.upload import capturing
 
-PHASES = ("measure", "reduce", "apply", "precondition")
+PHASES = ("measure", "limit", "apply", "precondition")
 
 
 class Scaling(NamedTuple):
@@ -38,6 +38,8 @@ _CAPTURED: weakref.WeakKeyDictionary[Statistics, list] = weakref.WeakKeyDictiona
 
 @dataclass
 class Step:
+    """Steps the kernels' tensors on `grads`, in phases between which a caller may stop."""
+
     kernels: Dispatch
     grads: Sequence[Tensor | None]
     settings: Settings
@@ -106,7 +108,7 @@ class Step:
             self.sums[:, USED] = self.used
         self.wait_for_sums = self.comm.start_all_reduce(self.sums, GG, USED)
 
-    def _reduce(self) -> None:
+    def _limit(self) -> None:
         """Waits for the sums of the full tensors, and enters the global clip and the skips."""
         self.wait_for_sums()
         s = self.settings

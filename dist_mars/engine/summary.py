@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from dist_mars.algorithm.preconditioners import is_elementwise
+from dist_mars.comm.communicator import LEAVES_NODE
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.options import LATER_OPTIONS
@@ -70,5 +71,8 @@ def state_text(settings: Settings, shards: Sequence[tuple[Shard, int]]) -> str:
 def traffic_text(sent: Mapping[str, int] | None) -> str:
     if sent is None:
         return "not known before the first step"
-    each = ", ".join(f"{label} {mebibytes(size)}" for label, size in sorted(sent.items()) if size)
-    return f"{mebibytes(sum(sent.values()))} in the last iteration ({each})" if each else "nothing"
+    sizes = {label: size for label, size in sorted(sent.items()) if size}
+    leaving = sizes.pop(LEAVES_NODE, 0)
+    each = ", ".join(f"{label} {mebibytes(size)}" for label, size in sizes.items())
+    text = f"{mebibytes(sum(sizes.values()))} in the last iteration ({each})" if each else "nothing"
+    return text + f", of which {mebibytes(leaving)} leave the node" * bool(leaving)

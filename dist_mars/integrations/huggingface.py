@@ -71,7 +71,8 @@ class ShardedMarsCallback(TrainerCallback):
 
 def _patch_calling_trainer() -> Trainer:
     """Makes the Trainer save and load ShardedMars rightly. It never gives itself to a callback."""
-    trainer = introspection.calling_instance(Trainer)
+    if (trainer := introspection.calling_instance(Trainer)) is None:
+        raise RuntimeError("ShardedMarsCallback must be called by a Trainer")
     # No event comes between the decision to save and the writing: a later callback or the best
     # metric can still ask for one, and by on_save the older checkpoints are deleted.
     load, save = trainer._load_optimizer_and_scheduler, trainer._save_optimizer_and_scheduler

@@ -37,16 +37,15 @@ class MeshStepComm(StepComm):
         found: dict[tuple, dict[int, bool]] = {}
         for i, shard in enumerate(shards):
             if isinstance(shard, DTensorShard):
-                for dim, group in enumerate(shard.mesh.get_all_groups()):
-                    key = group, shard.mesh.device_type
-                    found.setdefault(key, {})[i] = dim not in shard.splits()
+                for group, is_repeated in shard.groups_for_sums():
+                    found.setdefault((group, shard.mesh.device_type), {})[i] = is_repeated
         device, self._dims = shards[0].weight.device, []
         for (group, device_type), replicated in found.items():
             flags = [flag and c != USED for flag in replicated.values() for c in range(COLUMNS)]
             indices = repeated = None
             if len(replicated) < len(shards):
                 indices = upload(list(replicated), torch.int64, device)
-            if group.rank() > 0 and any(flags):
+            if any(flags):
                 repeated = upload(flags, torch.bool, device).view(-1, COLUMNS)
             comm = Communicator(group, "sums", traffic)
             self._dims.append(_MeshDim(comm, device_type, indices, repeated))

@@ -23,11 +23,12 @@ def on_device_type(tensor: Tensor, device_type: str) -> Tensor:
 
 def full_tensor(sharded: Any) -> Tensor:
     """All-gathers a DTensor."""
-    mesh, (group, *others) = sharded.device_mesh, sharded.device_mesh.get_all_groups()
-    if sharded.is_cuda and not others and "cuda:gloo" in dist.get_backend_config(group):
+    mesh, (*others, last) = sharded.device_mesh, sharded.placements
+    group, only_last = mesh.get_group(mesh.ndim - 1), all(p.is_replicate() for p in others)
+    if sharded.is_cuda and only_last and "cuda:gloo" in dist.get_backend_config(group):
         # gloo crashes in the all-gather that DTensor uses, if that is given GPU memory.
         mesh, local = DeviceMesh.from_group(group, "cpu"), private.local(sharded).cpu()
-        sharded = private.dtensor_around(local, mesh, sharded.placements, sharded)
+        sharded = private.dtensor_around(local, mesh, [last], sharded)
     moved: Any = on_device_type(sharded, mesh.device_type)
     return moved.full_tensor()
 
@@ -55,6 +56,11 @@ class DTensorShard(Shard):
             for mesh_dim, placement in enumerate(self.placements)
             if not placement.is_replicate()
         }
+
+    def groups_for_sums(self) -> list[tuple[dist.ProcessGroup, bool]]:
+        """Lists the groups to add sums up over, and whether a lower rank has this very shard."""
+        groups, splits = self.mesh.get_all_groups(), self.splits()
+        return [(group, dim not in splits and group.rank() > 0) for dim, group in enumerate(groups)]
 
     def offsets(self) -> list[int]:
         # FSDP2's strided shards cut what tensor parallelism has left.

@@ -16,6 +16,7 @@ from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.engine.summary import traffic_text
 from dist_mars.kernels.dispatch import SPARSE
+from dist_mars.mesh.replica_sync import ReplicaSync
 from dist_mars.mesh.shard import DTensorShard
 
 
@@ -27,6 +28,7 @@ class Sharding:
 
     def __init__(self) -> None:
         self.traffic = Traffic()
+        self.replica_syncs: list[ReplicaSync] = []
 
     def process_groups(self, params: Sequence[Tensor]) -> list[dist.ProcessGroup]:
         """Returns the groups that the state is spread over."""
@@ -63,6 +65,12 @@ class Sharding:
             grads = list(map(local_grad, grads, plan.shards))
         return Step(plan.kernels, grads, settings, plan.comm, scaling)
 
+    def after_step(self, state: State) -> None:
+        self.all_gather_params()
+        self.traffic.end_iteration()
+        for sync in self.replica_syncs:
+            sync.after_step(state, self.wait_for_params)
+
     def summary(self, shards: Sequence[Shard]) -> dict[str, str]:
         return {"sends": f"{traffic_text(self.traffic.last)}; the model's wrapper is not counted"}
 
@@ -80,6 +88,9 @@ class Sharding:
 
     def all_gather_params(self, exact: bool = False) -> None:
         """Gives the model every rank's shards. `exact` rules out compression."""
+
+    def wait_for_params(self) -> None:
+        """Waits for an all-gather that is still under way."""
 
     def before_step(self, groups: list[dict[str, Any]], has_stepped: bool) -> "Sharding":
         """Returns the sharding to step with."""

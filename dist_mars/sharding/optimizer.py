@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
 from dist_mars.comm.agreement import check_ranks_agree
+from dist_mars.comm.nodes import find_nodes
 from dist_mars.compat import ddp as ddp_compat
 from dist_mars.compat import introspection
 from dist_mars.docstrings import documented
@@ -24,6 +25,7 @@ from dist_mars.sharding.ddp.hook_sharding import HookSharding
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.sharding import DdpSharding
 from dist_mars.sharding.ddp.stepping_reducer import refuse_in_backward
+from dist_mars.sharding.ddp.topology import check_shard_size
 
 DIFFERENCE = "their parameters or options"
 
@@ -95,6 +97,7 @@ class ShardedMars(Mars, Joinable):
         shard_grads: bool = True,
         overlap_gather: bool = False,
         compress: bool = False,
+        shard_size: int | None = None,
     ) -> None:
         """Takes over DDP's gradient exchange, so that each rank receives only its shard.
 
@@ -123,8 +126,9 @@ class ShardedMars(Mars, Joinable):
                     "to change its arguments, call unregister_ddp() first"
                 )
             flags = HookOptions(
-                step_in_backward, reduce_dtype, shard_grads, overlap_gather, compress
+                step_in_backward, reduce_dtype, shard_grads, overlap_gather, compress, shard_size
             )
+            check_shard_size(shard_size or group.size(), nodes, compress)
             checks.check_for_hook(ddp, params)
             if overlap_gather:
                 checks.refuse_torchscript(ddp)
@@ -139,10 +143,12 @@ class ShardedMars(Mars, Joinable):
             return [*lines, f"buckets of {ddp_compat.bucket_bytes(ddp) or 'default'} bytes"]
 
         checks.check_ranks(ddp, group, same=True)
+        nodes = find_nodes(group, params)
         flags = check_ranks_agree([group], check, describe, "the arguments of register_ddp", params)
         hook = hook_of(ddp) or DdpHook(ddp)
         self.unregister_ddp()  # from an earlier DDP
-        hook.serve(state, group, flags)
+        hook.release()  # from an earlier optimizer
+        hook.serve(state, HookSharding(group, ddp, flags, nodes, state.settings_without_lr()))
         self._hook = hook
 
     def unregister_ddp(self) -> None:
@@ -157,7 +163,7 @@ class ShardedMars(Mars, Joinable):
     def gather_grads(self) -> None:
         """Makes each `.grad` the whole mean, which step() then reads. Call it on every rank.
 
-        They become plain tensors. With step_in_backward they can be read, but not changed.
+        They set_full plain tensors. With step_in_backward they can be read, but not changed.
 
         Example:
             >>> ddp(batch).mean().backward()

@@ -24,7 +24,6 @@ from dist_mars.algorithm.state import (
 from dist_mars.compat import private
 from dist_mars.engine.plan import State
 from dist_mars.engine.shard import Shard
-from dist_mars.mesh.shard import DTensorShard
 from dist_mars.primitives.blocks import row_dim, scales_shape
 from dist_mars.primitives.strides import as_real, same_layout
 
@@ -176,28 +175,9 @@ def _buffer(value: Any, shard: Shard, buffer: Buffer, copy: bool) -> Tensor:
 
 
 def is_sharded_differently(entry: Mapping[str, Any], shard: Shard) -> bool:
-    """Returns whether `entry` is this rank's, but sharded otherwise than `shard`.
-
-    A change to or from 8-bit state can change the dimension, and version 0.1 always took rows.
-    """
-    m = next((entry[key] for key in FIRST_MOMENTS if key in entry), None)
-    if not isinstance(m, DTensor) or not isinstance(shard, DTensorShard):
-        return False
-    theirs, ours = ((x.shape, list(x.get_coordinate() or ())) for x in (m.device_mesh, shard.mesh))
-    fits = m.shape == shard.param.shape and not isinstance(shard.param, DTensor)
-    return theirs == ours and fits and m.placements != shard.placements
-
-
-def on_mesh_of(shard: Any, entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Puts `entry` on the live mesh, since an unpickled one may name other process groups."""
-
-    def moved(value: DTensor) -> Tensor:
-        part = private.local(value).to(shard.weight.device)
-        return private.dtensor_around(part, shard.mesh, value.placements, value)
-
-    return {
-        key: moved(value) if isinstance(value, DTensor) else value for key, value in entry.items()
-    }
+    """Returns whether `entry` is this rank's, but has to be resharded for `shard`."""
+    m: Any = next((entry[key] for key in FIRST_MOMENTS if key in entry), None)
+    return shard.needs_resharding(m) and m.shape == shard.param.shape
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

@@ -90,6 +90,7 @@ def loaded_state(
     shard_of: Callable[[Tensor, bool], Shard],
     live: Mapping[Tensor, Mapping[str, Any]],
 ) -> dict[Any, Any]:
+    """Returns the stored entries, converted for this rank and keyed by parameter."""
     entries, state = dict(stored["state"]), {}
     for index, (group, theirs) in enumerate(zip(groups, stored["param_groups"])):
         for param, key in zip(group["params"], theirs["params"]):

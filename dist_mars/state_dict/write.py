@@ -78,24 +78,24 @@ def _is_shard(entry: Any) -> bool:
     return any(isinstance(value, DTensor) and value.device_mesh.size() > 1 for value in values)
 
 
-def write_entries(state: Mapping[Any, Any], for_helper: bool) -> dict[Any, Any]:
-    """Returns `state` as it is stored. `for_helper` says that get_state_dict is asking."""
+def write_entries(state: Mapping[Any, Any], for_dcp: bool) -> dict[Any, Any]:
+    """Returns `state` as it is stored. `for_dcp` says that get_state_dict is asking."""
     is_sharded = any(isinstance(value, DTensor) for value in private.leaves(state))
 
     def entry(values: Any) -> Any:
         remainder = values.get("remainder") if isinstance(values, dict) else None
-        if (is_sharded or for_helper) and remainder is not None and remainder.dtype == torch.int16:
+        if (is_sharded or for_dcp) and remainder is not None and remainder.dtype == torch.int16:
             return values | {"remainder": remainder.int()}  # neither NCCL nor gloo has int16
         return values
 
     return {key: entry(values) for key, values in state.items()}
 
 
-def write_group(group: dict[str, Any], for_helper: bool) -> None:
+def write_group(group: dict[str, Any], for_dcp: bool) -> None:
     drop_later_defaults(group)
     group["format_version"] = version_for(group)
     # torch's helpers cannot gather or offload a dtype. No load reads it, and version 1 takes None.
-    if group.get("state_dtype") and for_helper:
+    if group.get("state_dtype") and for_dcp:
         group["state_dtype"] = "int8" if str(group["state_dtype"]).endswith("int8") else None
 
 

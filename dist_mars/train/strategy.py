@@ -62,7 +62,10 @@ class Strategy:
                 shard_grads=cfg.strategy.shard_grads,
                 overlap_gather=cfg.strategy.overlap_gather,
                 compress=cfg.strategy.compress,
+                shard_size=cfg.strategy.shard_size,
             )
+        elif self.mars and cfg.strategy.replicas > 1:
+            self.mars.register_fsdp(self.model, compress=cfg.strategy.compress)
 
     @property
     def local_optimizers(self) -> list[Optimizer]:
@@ -70,7 +73,8 @@ class Strategy:
         return [getattr(optimizer, "optim", optimizer) for optimizer in self.optimizers]
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager:
-        # FSDP2 reduces after every pass: no_sync would keep full gradients on each rank.
+        if self.name == "fsdp2":  # it still reduce-scatters, or each rank would keep full gradients
+            self.wrapped.set_requires_all_reduce(not more_to_come)
         return self.wrapped.no_sync() if more_to_come and self.name != "fsdp2" else nullcontext()
 
     def _build(self, plan: OptimizerPlan) -> Optimizer:

@@ -56,6 +56,7 @@ def every_mode(kind, values, ranks):
     quantizer.dequantize(owners, [], buffers, chunks)
     if buffers.dtype == torch.float32:
         quantizer.quantize(owners, tensors, buffers, chunks[0])
+        quantizer.dequantize(owners, tensors, None, chunks[:1], is_update=True)
     quantizer.dequantize(owners, tensors, None, chunks[:1])
     return [tensor.cpu() for tensor in (buffers, *tensors)]
 
@@ -148,5 +149,18 @@ def test_an_update_of_nothing_changes_no_bit(kind):
     own = torch.zeros(1, dtype=torch.int64, device=weight.device)
     chunks = weight.new_empty(1, quantizer.chunk_bytes, dtype=torch.uint8)
     quantizer.quantize(own, [weight], weight[:32].reshape(1, -1).clone(), chunks)
-    quantizer.dequantize(own, [weight], None, chunks[None])
+    quantizer.dequantize(own, [weight], None, chunks[None], is_update=True)
     assert torch.equal(weight.view(torch.int32), before.view(torch.int32))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("huge", [-1e4, -1e9, torch.finfo().min])
+def test_a_huge_weights_decay_does_not_set_its_blocks_scale(kind, huge):
+    weight = torch.randn(32, 128, device=device_for(kind)) / 10
+    weight[:, ::5] = huge
+    expected, (quantizer, _) = 0.998 * weight + 0.01, quantizer_of(kind, [weight], 1)
+    own = torch.zeros(1, dtype=torch.int64, device=weight.device)
+    chunks = weight.new_empty(1, quantizer.chunk_bytes, dtype=torch.uint8)
+    quantizer.quantize(own, [weight], expected.view(1, -1), chunks)
+    quantizer.dequantize(own, [weight], None, chunks[None], is_update=True)
+    torch.testing.assert_close(weight, expected, rtol=3e-4, atol=3e-4)

@@ -50,7 +50,7 @@ for arch in 80, 90:
             code = ptx(program, arch, WARPS, W=0, G=0, S=INT8)
             # Were the wide path narrow too, its 16 elements a thread would show as single bytes.
             assert 0 < len(re.findall(r"ld\.global\.b8", code)) <= 16
-    for quantize, d, mode in (True, 0, 3), (True, 2, 1), (False, 0, 1), (False, 3, 3):
+    for quantize, d, mode in (True, 0, 3), (True, 2, 1), (False, 0, 5), (False, 3, 3):
         code = ptx(convert, arch, WARPS, QUANTIZE=quantize, D=d, MODE=mode)
         assert re.search(r"ld\.global\.v[24]\.b32", code) and "fma." not in code
     print(f"sm_{arch}")

@@ -1,5 +1,6 @@
 """help() names every argument with its default, and its examples run."""
 
+import copy
 import doctest
 import importlib
 import inspect
@@ -10,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import dist_mars
 from dist_mars import Mars, ShardedMars, _FunctionalMars, cli, param_groups
@@ -54,6 +57,8 @@ def test_the_examples_run(tmp_path):
             model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
             names = vars(dist_mars) | dict(torch=torch, rank=dist.get_rank(), batch=torch.ones(4))
             names |= dict(model=model, ddp=torch.nn.parallel.DistributedDataParallel(model))
+            mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+            names["hsdp"] = fully_shard(copy.deepcopy(model), mesh=mesh)
             if cls is ShardedMars:
                 names["model"] = names["ddp"]
             for text in cls.__doc__, *[inspect.getdoc(thing)] * (thing is not cls):

@@ -4,6 +4,8 @@ import torch.distributed as dist
 from models import MODES, OPTIONS, Net, batch, loss_of, parallel, sharded, timm_run, train
 from oracles import assert_same_training, params_of, timm_optim
 from tensors import weights
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars
@@ -97,3 +99,18 @@ def test_skip_nonfinite_leaves_no_trace_on_any_rank():
     ours.step()
     ours.zero_grad()
     assert_same_training(train(model, ours, 5, 4), timm_run(alone, clip=2.0))
+
+
+@pytest.mark.ranks(2)
+def test_every_rank_lowers_its_scale_where_torch_looks_only_at_the_first_placement():
+    mesh = init_device_mesh("cpu", (2,))
+    params = [distribute_tensor(torch.ones(4, 4), mesh, [p]) for p in (Replicate(), Shard(0))]
+    optimizer = Mars(map(torch.nn.Parameter, params), fused=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler.scale(torch.ones(()))
+    for param in params_of(optimizer):
+        param.grad = torch.ones_like(param)
+    param.grad.to_local()[0, 0] = float("inf") if dist.get_rank() else 1
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2

@@ -30,7 +30,7 @@ def run(name, folder, *args):
     (folder / f"said-{os.environ['RANK']}").write_text(said.getvalue())
 
 
-@pytest.mark.parametrize("name", ["fsdp2.py", "zero.py", "hf_trainer.py"])
+@pytest.mark.parametrize("name", ["fsdp2.py", "hsdp.py", "zero.py", "hf_trainer.py"])
 def test_the_loss_falls(name, tmp_path):
     if name == "hf_trainer.py":
         pytest.importorskip("transformers")

@@ -82,7 +82,7 @@ def test_stepping_in_backward():
     refused_step(ddp, optimizer, "a weight.*changed between backward and step")
     backward(ddp)
     backward(ddp)
-    refused_step(ddp, optimizer, "second synced backward.*no_sync")
+    refused_step(ddp, optimizer, "second backward.*no_sync")
     backward(ddp)
     for call in optimizer.state_dict, lambda: optimizer.add_param_group({"params": torch.ones(1)}):
         with pytest.raises(RuntimeError, match=r"between backward and step.*step_in_backward"):

@@ -70,7 +70,8 @@ class OverlappedGather:
 
     def start(self, buckets: Sequence[Bucket]) -> None:
         """Starts to gather the buckets, in their order."""
-        if capturing(self._device):  # a graph must end with its streams joined
+        # A graph must end with its streams joined, and our thread is only for CPUs.
+        if capturing(self._device) or not (self._stream or all(b.weights.is_cpu for b in buckets)):
             gather_now(buckets)
             return
         timeout = private.timeout_of(self._parent, self._device)

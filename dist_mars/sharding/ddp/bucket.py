@@ -3,18 +3,16 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-import torch.distributed as dist
 from torch import Tensor
 
 from dist_mars.comm.layout import ALIGNMENT, BufferLayout, Copies
-from dist_mars.comm.quantizer import Seed
 from dist_mars.engine.plan import State
 from dist_mars.sharding.ddp.collectives import CollectiveFactory
 from dist_mars.sharding.ddp.shard import ParamShard
 
 
 class Bucket:
-    """`shards` are keyed by their index in the step's plan. These buckets are not DDP's own."""
+    """Holds the buffers and collectives of `shards`, which are keyed by their index in the plan."""
 
     def __init__(
         self, shards: Mapping[int, ParamShard], state: State, factory: CollectiveFactory
@@ -26,18 +24,16 @@ class Bucket:
         # Unlike detach(), `.data` has its own version, so a late write spoils no saved weight.
         self.param_data = [param.data for param in self.params]
         self.layout = layout = BufferLayout([shard.spec for shard in self.shards])
-        seeds = [
-            Seed(hash((dist.get_rank(), i)) & 0xFFFFFFFF, state[param]["step"].detach())
-            for i, param in zip(self.indices, self.params)
-        ]
-        chosen = factory.make(self.shards[0], layout, seeds)
-        self.reduce, self.gather_params, self.gather_exact, in_place = chosen
+        counters = {i: state[p]["step"].detach() for i, p in zip(self.indices, self.params)}
+        self.reduce_scatter, self.all_reduce, self.gather_params, self.gather_exact, in_place = (
+            factory.make(self.shards[0], layout, counters)
+        )
         # The step updates this copy of the shards, and the all-gather writes the model.
         self.weights, self._from_model = layout.zeros(0 if in_place else layout.numel), Copies()
         for i, weight in enumerate(() if in_place else layout.split(self.weights)):
             shard = self.shards[i]
             self._from_model.add(weight, shard.weight, shard.spec)
-            self.shards[i] = ParamShard(shard.param, shard.mesh, shard.spec, weight)
+            self.shards[i] = ParamShard(shard.param, shard.topology, shard.spec, weight)
 
     @cached_property
     def grad_buffer(self) -> Tensor:

@@ -1,71 +1,106 @@
-"""Chooses how each bucket's gradients and weights travel."""
+"""Chooses how each bucket's gradients and weights travel.
 
-import warnings
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+Gradients are reduce-scattered among the ranks of a replica, and then all-reduced between replicas.
+Weights are all-gathered inside the replica.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dist_mars.comm import p2p, quantized, select
-from dist_mars.comm.collective import Collective
-from dist_mars.comm.communicator import Communicator
+from dist_mars.comm.all_reduce import Matrix, QuantizedAllReduce, ReplicaGroups, exact_all_reduce
+from dist_mars.comm.collective import Collective, Stages
+from dist_mars.comm.communicator import Communicator, Traffic
+from dist_mars.comm.groups import Subgroups
 from dist_mars.comm.layout import BufferLayout
 from dist_mars.comm.nodes import Relays
 from dist_mars.comm.quantizer import Seed, make_quantizer
 from dist_mars.primitives.blocks import is_worth_quantizing
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.shard import ParamShard
+from dist_mars.sharding.ddp.topology import Topology
 
 
 class Collectives(NamedTuple):
-    reduce: Collective  # of the gradients
+    reduce_scatter: Collective
+    all_reduce: Callable[[Tensor], Stages]  # of the shards that it leaves
     gather_params: Collective
     gather_exact: Collective  # for gradients, and for weights that must arrive unchanged
     in_place: bool  # whether the step may write the model's weights directly
 
 
-@dataclass
 class CollectiveFactory:
-    options: HookOptions
-    for_grads: Communicator
-    for_params: Communicator  # the same ranks; with overlap_gather, in a group of their own
-    relays: Relays | None = None  # None for no compression
+    """Makes the process groups that `options` need, and then each bucket's collectives."""
+
+    def __init__(
+        self, topology: Topology, traffic: Traffic, options: HookOptions,
+        subgroups: Subgroups | None = None,
+    ) -> None:  # fmt: skip
+        self.options, self._topology, t = options, topology, topology
+        self.for_grads = Communicator(t.shard_group, "gradients", traffic)
+        self.for_params = Communicator(t.shard_group, "weights", traffic)
+        self._between = t.replica_group and Communicator(t.replica_group, "gradients", traffic)
+        self._relays = self._replica_groups = None
+        if subgroups and options.overlap_gather:
+            self.for_params = Communicator(subgroups.get(t.row, "gather"), "weights", traffic)
+        if subgroups and options.compress and self._between:
+            nodes = t.nodes_of(t.column)
+            self._replica_groups = ReplicaGroups(self._between, subgroups, t.column, nodes)
+        # A replica's own traffic is compressed only if it leaves a node, or if there is no other.
+        spans_nodes = any(len(set(t.nodes_of(row))) > 1 for row in t.grid)
+        if options.compress and len(t.row) > 1 and (spans_nodes or not self._between):
+            self._relays = Relays(t.nodes_of(t.row), t.shard_group.rank())
 
     def is_quantized(self, shard: ParamShard) -> bool:
-        param, is_sharded = shard.param, shard.spec.dim is not None and shard.spec.ranks > 1
-        is_large = is_worth_quantizing(list(param.shape))
-        return bool(self.relays) and is_sharded and is_large and quantized.can_quantize(param)
+        travels = self._replica_groups or (self._relays and shard.spec.is_split)
+        is_large = is_worth_quantizing(list(shard.param.shape))
+        return bool(travels) and is_large and quantized.can_quantize(shard.param)
 
     def kind_of(self, shard: ParamShard) -> Hashable:
         """Returns a key that is equal for tensors that can share a bucket."""
         return self.is_quantized(shard), select.kind_of(shard.spec)
 
-    def make(self, shard: ParamShard, layout: BufferLayout, seeds: Sequence[Seed]) -> Collectives:
-        """Returns the collectives for a bucket of tensors of `shard`'s kind."""
+    def make(
+        self, shard: ParamShard, layout: BufferLayout, counters: dict[int, Tensor]
+    ) -> Collectives:
+        """Returns those of a bucket of `shard`'s kind, given each tensor's index and step count."""
+
+        def seeds(*key: int) -> list[Seed]:
+            return [Seed(hash((*key, i)) & 0xFFFFFFFF, step) for i, step in counters.items()]
+
+        spec, is_quantized, rank = shard.spec, self.is_quantized(shard), self._topology.group.rank()
+        reduce = select.reduce_scatter(layout, self.for_grads, self.options.reduce_dtype)
         gather = select.all_gather(layout, self.for_params)
-        in_place = p2p.applies(shard.spec) and not self.options.step_in_backward
-        if self.relays and self.is_quantized(shard):
-            quantizer = make_quantizer(layout, seeds)
-            reduce: Collective = quantized.ReduceScatter(
-                layout, self.for_grads, quantizer, self.relays
-            )
+        in_place = (p2p.applies(spec) or spec.ranks == 1) and not self.options.step_in_backward
+        if self._relays and is_quantized and spec.is_split:
+            quantizer = make_quantizer(layout, seeds(0, rank))
+            reduce = quantized.ReduceScatter(layout, self.for_grads, quantizer, self._relays)
             # A 16-bit weight must travel exactly: its remainder completes its owner's very value.
             if layout.dtype == torch.float32:
-                gather = quantized.AllGather(layout, self.for_params, quantizer, self.relays)
+                quantizer = make_quantizer(layout, seeds(1))  # the same noise in every replica
+                gather = quantized.AllGather(layout, self.for_params, quantizer, self._relays)
                 in_place = False
-        else:
-            reduce = select.reduce_scatter(layout, self.for_grads, self.options.reduce_dtype)
-        return Collectives(reduce, gather, select.all_gather(layout, self.for_grads), in_place)
+        all_reduce = self._all_reduce(layout, seeds(2, rank) if is_quantized else [])
+        exact = select.all_gather(layout, self.for_grads)
+        return Collectives(reduce, all_reduce, gather, exact, in_place)
 
-
-def warn_of_uncompressed(params: Sequence[Tensor]) -> None:
-    large = (param for param in params if is_worth_quantizing(list(param.shape)))
-    if left := [param for param in large if not quantized.can_quantize(param)]:
-        warnings.warn(
-            f"compress=True leaves {len(left)} matrices uncompressed, such as one of "
-            f"{left[0].dtype} with strides {left[0].stride()}: it takes fp32, bf16 or fp16 "
-            "weights without gaps in memory",
-            stacklevel=2,
-        )
+    def _all_reduce(self, layout: BufferLayout, seeds: list[Seed]) -> Callable[[Tensor], Stages]:
+        factor, starts = 1 / len(self._topology.grid), itertools.accumulate([0, *layout.sizes])
+        matrices = [
+            Matrix(start, spec.in_memory_order(spec.local_shape), seed)
+            for spec, start, seed in zip(layout.specs, starts, seeds)
+            if spec.local_shape.numel()
+        ]
+        groups = self._replica_groups if seeds else None
+        if groups and matrices:
+            collective = QuantizedAllReduce(matrices, layout.zeros(0), groups)
+            return functools.partial(collective, factor=factor)
+        if groups or not self._between:  # a rank whose shards are empty still keeps in step
+            return lambda _: iter([None] * (groups.stages if groups else 0))
+        dtype = None if layout.dtype.is_complex else self.options.reduce_dtype
+        return functools.partial(exact_all_reduce, comm=self._between, factor=factor, dtype=dtype)

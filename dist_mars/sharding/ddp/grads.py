@@ -12,7 +12,7 @@ from dist_mars.comm.collective import Pending
 from dist_mars.compat import private
 from dist_mars.sharding.ddp import checks, modules
 from dist_mars.sharding.ddp.bucket import Bucket
-from dist_mars.sharding.ddp.mean_grad.local import LocalGrad, is_sharded
+from dist_mars.sharding.ddp.mean_grad.local import GradData, is_sharded
 from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.ddp.partition import LARGEST_REPLICATED
 from dist_mars.sharding.ddp.training_state import Iteration, TrainingState
@@ -32,9 +32,9 @@ class Grads:
     ) -> None:
         self.params, self.iteration, self._reduce_dtype = params, iteration, reduce_dtype
         self._buckets: Sequence[Bucket] = ()  # empty unless `.grad` is a mean
-        self._published: dict[int, weakref.ref[LocalGrad]] = {}  # by the parameter's id
+        self._published: dict[int, weakref.ref[GradData]] = {}  # by the parameter's id
         # What the user still holds of a gradient to which backward is adding.
-        self._kept: weakref.WeakValueDictionary[int, LocalGrad] = weakref.WeakValueDictionary()
+        self._kept: weakref.WeakValueDictionary[int, GradData] = weakref.WeakValueDictionary()
         # These are the nodes that DDP holds. A tensor's own hook would also run for autograd.grad.
         nodes = [torch.autograd.graph.get_gradient_edge(param).node for param in params]
         self._hooks = [
@@ -43,9 +43,12 @@ class Grads:
         modules.WATCHERS.add(self)
 
     def publish(
-        self, buckets: Sequence[Bucket], norms: Tensor | None, between: Callable[[], None] | None
+        self,
+        buckets: Sequence[Bucket],
+        norms: Tensor | None,
+        without_grads: Callable[[], None] | None,
     ) -> None:
-        """Sets `.grad`, and runs `between` while it is None. Without `norms` it is full."""
+        """Sets `.grad`, which is full if there are no `norms`. First runs `without_grads`."""
         self._buckets, kept = buckets, dict(self._kept)
         self._kept.clear()
         if norms is None and self.iteration.state is not TrainingState.UPDATED:
@@ -57,17 +60,17 @@ class Grads:
                 if param.grad is None:  # no rank has used it
                     continue
                 if norms is None:
-                    local = LocalGrad(param.grad.detach(), None, self.iteration, {})
+                    local = GradData(param.grad.detach(), None, self.iteration, {})
                 else:
                     sharded_as = None if shard.spec.dim is None else shard
-                    local = LocalGrad(tensor, sharded_as, self.iteration, {"norm": each_norm[i]})
+                    local = GradData(tensor, sharded_as, self.iteration, {"norm": each_norm[i]})
                 if id(param) in kept:  # as in one process, accumulating keeps the tensor
                     vars(kept[id(param)]).update(vars(local))
                 grads.append((param, MeanGrad(kept.get(id(param), local), param)))
-        if between:
+        if without_grads:
             for param in self.params:
                 param.grad = None
-            between()
+            without_grads()
         for param, grad in grads:
             param.grad = grad
         self._published = {id(param): weakref.ref(grad.local) for param, grad in grads}
@@ -96,11 +99,11 @@ class Grads:
                 _gather_bucket(bucket, [ours.get(id(param)) for param in bucket.params])
         for param in self.params:  # those that were put back after a later backward
             if is_sharded(param.grad):
-                param.grad.local.become(param.grad.full_tensor())  # type: ignore[union-attr]
+                param.grad.local.set_full(param.grad.full_tensor())  # type: ignore[union-attr]
         for param in () if self.iteration.state is TrainingState.UPDATED else self.params:
             if isinstance(param.grad, MeanGrad):
                 local = param.grad.local
-                local.become(_outside_buffers(local.tensor))
+                local.set_full(_outside_buffers(local.tensor))
                 param.grad = local.tensor
 
     def close(self) -> None:
@@ -148,16 +151,16 @@ class Grads:
                 full = torch.zeros_like(param)
                 torch.mul(tensor, shard.spec.ranks, out=shard.local_shard(full))
             param.grad = full
-            grad.local.become(full)
+            grad.local.set_full(full)
         self._published, self._buckets = {}, ()
 
-    def _must_be_full(self, param: Tensor, local: LocalGrad) -> bool:
+    def _must_be_full(self, param: Tensor, local: GradData) -> bool:
         """Returns whether a shard times the ranks could overflow fp16, or be seen by a hook."""
         is_fp16 = torch.float16 in (param.dtype, self._reduce_dtype)
         return (is_fp16 or private.has_accumulate_hook(param)) and "zero" not in local.known
 
 
-def _gather_bucket(bucket: Bucket, grads: list[LocalGrad | None]) -> None:
+def _gather_bucket(bucket: Bucket, grads: list[GradData | None]) -> None:
     buffer, full = torch.zeros_like(bucket.grad_buffer), list(map(torch.empty_like, bucket.params))
     for target, local in zip(bucket.layout.split(buffer), grads):
         if local and local.shard:
@@ -166,7 +169,7 @@ def _gather_bucket(bucket: Bucket, grads: list[LocalGrad | None]) -> None:
     bucket.gather_exact.release()
     for tensor, local in zip(full, grads):
         if local and local.shard:
-            local.become(tensor)
+            local.set_full(tensor)
 
 
 def _outside_buffers(full: Tensor) -> Tensor:

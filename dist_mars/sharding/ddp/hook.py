@@ -1,7 +1,6 @@
 """DDP's comm hook, which hands the gradients in DDP's buckets to an optimizer's reducer.
 
-It leaves those buckets as they are. Ours depend only on the parameters, so DDP may rebuild its own
-as it likes.
+It leaves those buckets as they are. Ours do not depend on them, so DDP may rebuild its own.
 """
 
 import functools
@@ -22,7 +21,6 @@ from dist_mars.optimizer_state import OptimizerState
 from dist_mars.primitives.strides import as_real, is_dense
 from dist_mars.sharding.ddp import checks, modules
 from dist_mars.sharding.ddp.hook_sharding import HookSharding
-from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.sharding import DdpSharding
 from dist_mars.sharding.ddp.training_state import TrainingState
 from dist_mars.state_dict.write import move_to_fresh_memory
@@ -49,7 +47,7 @@ class _DdpBucket(NamedTuple):
 
 
 class DdpHook:
-    """Serves one optimizer at a time. DDP never gives a hook back, so it otherwise all-reduces."""
+    """Passes a DDP's gradients to one optimizer, or all-reduces them while it serves none."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.state: Any = None  # the OptimizerState that it serves, which has a HookSharding
@@ -60,19 +58,18 @@ class DdpHook:
         ddp.register_comm_hook(self, DdpHook.on_bucket)  # raises if it has someone else's
         _HOOKS[ddp] = weakref.ref(self)
 
-    def serve(self, state: OptimizerState, group: dist.ProcessGroup, options: HookOptions) -> None:
-        self.release()
-        state.set_sharding(HookSharding(group, self._ddp, options))
+    def serve(self, state: OptimizerState, sharding: HookSharding) -> None:
+        state.set_sharding(sharding)
         self.state = state
         # Another optimizer's step() would find only this rank's shard of the mean in `.grad`.
-        handle = register_optimizer_step_pre_hook(functools.partial(_check_step, weakref.ref(self)))
-        self._remove_step_hook = weakref.finalize(self, handle.remove)
+        check = functools.partial(_check_step, weakref.ref(self))
+        self._step_hook = register_optimizer_step_pre_hook(check)
 
     def release(self) -> None:
         if self.state is not None:
             self.state.sharding.close()
             self.state.set_sharding(DdpSharding(self.state.sharding.group))
-            self._remove_step_hook()
+            self._step_hook.remove()
         self.state, self.last_active = None, modules.now()
         self._known, self._seen = {}, {}
 
@@ -82,6 +79,7 @@ class DdpHook:
         return self.state is not None and groups is self.state.groups
 
     def on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        """Hands the gradients in one of DDP's buckets to the reducer."""
         if self.state is None:
             from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 

@@ -1,30 +1,34 @@
 """The sharding of ShardedMars after register_ddp. It owns the reducer and the overlapped gather."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.comm.groups import Subgroups
-from dist_mars.comm.nodes import Relays, find_nodes
+from dist_mars.comm.nodes import remote_ranks
+from dist_mars.comm.quantized import warn_of_uncompressed
 from dist_mars.compat import ddp as ddp_compat
 from dist_mars.compat import private
 from dist_mars.engine.plan import State, StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.engine.summary import traffic_text
+from dist_mars.mesh.replica_sync import ReplicaSync
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.primitives.streams import SideStream
 from dist_mars.sharding.ddp.all_gather import OverlappedGather
 from dist_mars.sharding.ddp.bucket import Bucket
-from dist_mars.sharding.ddp.collectives import warn_of_uncompressed
+from dist_mars.sharding.ddp.collectives import CollectiveFactory
 from dist_mars.sharding.ddp.grads import Grads
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.reducer import Reducer
 from dist_mars.sharding.ddp.sharding import DdpSharding, local_grads
 from dist_mars.sharding.ddp.stepping_reducer import SteppingReducer
+from dist_mars.sharding.ddp.topology import Topology, default_shard_size
 from dist_mars.sharding.ddp.training_state import Iteration
 
 
@@ -32,24 +36,31 @@ class HookSharding(DdpSharding):
     """A DdpSharding that gets its gradients from the hook. Make it and close it on every rank."""
 
     def __init__(
-        self, group: dist.ProcessGroup, ddp: DistributedDataParallel, options: HookOptions
-    ) -> None:
+        self, group: dist.ProcessGroup, ddp: DistributedDataParallel, options: HookOptions,
+        nodes: Sequence[Hashable], settings: Settings,
+    ) -> None:  # fmt: skip
         super().__init__(group)
         params = ddp_compat.parameters(ddp)
         self.options, self.hooked = options, {id(param): i for i, param in enumerate(params)}
         self._bucket_bytes = ddp_compat.bucket_bytes(ddp)
         stream, device = SideStream(params), params[0].device
-        self._subgroups, gather_group, relays = Subgroups(group, device), group, None
+        size = options.shard_size or 0
+        self.traffic.remote = remote_ranks(group, nodes)
+        if options.compress:
+            warn_of_uncompressed(params)
+            is_fp32 = all(param.dtype == torch.float32 for param in params if param.dim() > 1)
+            size = size or default_shard_size(nodes, settings.elementwise and is_fp32)
+        self._subgroups = Subgroups(group, device)
+        self.topology = t = Topology(group, nodes, size, self._subgroups)
+        self._collectives = CollectiveFactory(t, self.traffic, options, self._subgroups)
+        if options.compress or t.replica_group:
+            self.replica_syncs = [ReplicaSync(params, device, group, t.replica_group)]
         self.overlap: OverlappedGather | None = None
         if options.overlap_gather:
-            gather_group = self._subgroups.get(range(group.size()), "gather")
+            gather_group = self._collectives.for_params.group
             self.overlap = OverlappedGather(ddp.module, group, gather_group, stream, device)
             if not (stream or all(param.is_cpu for param in params)):
                 self.overlap.turn_off("the weights are neither all on the CPU nor all on one GPU")
-        if options.compress:
-            relays = Relays(find_nodes(group, params), group.rank())
-            warn_of_uncompressed(params)
-        self._collectives = self._factory(options, gather_group, relays)
         grads = Grads(params, Iteration(group), options.reduce_dtype)
         unused = ddp.find_unused_parameters or ddp.static_graph
         self.reducer = (
@@ -124,13 +135,15 @@ class HookSharding(DdpSharding):
         overlap = compression = "off"
         if self.overlap:
             overlap = f"off: {self.overlap.why_off}" if self.overlap.why_off else "on"
-        if relays := self._collectives.relays:
+        if self.options.compress:
             quantized = sum(s.param.numel() for s in shards if self._collectives.is_quantized(s))
             share = quantized / max(1, sum(shard.param.numel() for shard in shards))
-            compression = f"on for {share:.1%} of the weights, over {relays.nodes} node(s)"
+            nodes = len(set(self.topology.nodes))
+            compression = f"on for {share:.1%} of the weights, over {nodes} node(s)"
             if not quantized:
                 compression = "off: it takes several ranks, and matrices of 32 bits or fewer"
         return {
+            "sharding": self._sharding_text(),
             "hook": "on" + ", stepping in backward" * self.options.step_in_backward,
             "overlap": overlap,
             "compression": compression,

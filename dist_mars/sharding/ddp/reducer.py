@@ -31,6 +31,8 @@ from dist_mars.sharding.ddp.training_state import TrainingState
 
 
 class Reducer:
+    """Turns each rank's own gradients into its shard of the mean, and measures that."""
+
     def __init__(self, grads: Grads, stream: SideStream, shard_grads: bool) -> None:
         self.grads, self.params, self.iteration = grads, grads.params, grads.iteration
         # By the parameter's id, when its gradient came in the last backward: the same on all ranks.
@@ -81,7 +83,8 @@ class Reducer:
 
     def _reduce(self, bucket: Bucket) -> Stages:
         local = [self._local[id(param)] for param in bucket.params]
-        yield from bucket.reduce(local, bucket.grad_buffer)
+        yield from bucket.reduce_scatter(local, bucket.grad_buffer)
+        yield from bucket.all_reduce(bucket.grad_buffer)
         if not self._shard_grads:  # into DDP's buckets, from which it fills `.grad`
             yield from bucket.gather_exact(local, bucket.grad_buffer)
 
@@ -116,7 +119,7 @@ class Reducer:
     def release_local_grads(self) -> None:
         """Drops all views of DDP's buckets, which are about to be freed."""
         for bucket in self._buckets:
-            bucket.reduce.release()
+            bucket.reduce_scatter.release()
             bucket.gather_exact.release()
 
     def finish(self, state: State, without_grads: Callable[[], None] | None) -> None:

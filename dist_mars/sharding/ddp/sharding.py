@@ -5,12 +5,9 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.layout import ShardSpec
-from dist_mars.comm.nodes import Relays
 from dist_mars.compat import private
 from dist_mars.engine.plan import State, StepPlan
 from dist_mars.engine.settings import Settings
@@ -25,6 +22,7 @@ from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.replicas import ReplicaCheck
 from dist_mars.sharding.ddp.shard import ParamShard
+from dist_mars.sharding.ddp.topology import Topology
 
 
 class DdpSharding(Sharding):
@@ -33,16 +31,8 @@ class DdpSharding(Sharding):
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.group, self.buckets = group, list[Bucket]()
-        self._meshes: dict[str, DeviceMesh] = {}
-        self._replica_check = ReplicaCheck()
-        self._collectives = self._factory(HookOptions(), group)
-
-    def _factory(
-        self, options: HookOptions, gather_group: dist.ProcessGroup, relays: Relays | None = None
-    ) -> CollectiveFactory:
-        for_grads = Communicator(self.group, "gradients", self.traffic)
-        for_params = Communicator(gather_group, "weights", self.traffic)
-        return CollectiveFactory(options, for_grads, for_params, relays)
+        self.topology, self._replica_check = Topology(group), ReplicaCheck()
+        self._collectives = CollectiveFactory(self.topology, self.traffic, HookOptions())
 
     def process_groups(self, params: Sequence[Tensor]) -> list[dist.ProcessGroup]:
         return [self.group]
@@ -57,13 +47,9 @@ class DdpSharding(Sharding):
         return [i for i, p in enumerate(params) if p.requires_grad or p.grad is not None]
 
     def shard_of(self, param: Tensor, quantized: bool) -> ParamShard:
-        if (kind := param.device.type) not in self._meshes:
-            self._meshes[kind] = DeviceMesh.from_group(self.group, kind)
-        ranks, rank = self.group.size(), self.group.rank()
-        spec = ShardSpec(
-            param.detach(), partition.shard_dim(param.shape, ranks, quantized), ranks, rank
-        )
-        return ParamShard(param, self._meshes[kind], spec)
+        ranks, rank = len(self.topology.row), self.topology.shard_group.rank()
+        dim = partition.shard_dim(param.shape, ranks, quantized)
+        return ParamShard(param, self.topology, ShardSpec(param.detach(), dim, ranks, rank))
 
     def bind(self, shards: Sequence[Any], state: State) -> Sequence[ParamShard]:
         if not shards:
@@ -107,11 +93,16 @@ class DdpSharding(Sharding):
 
     def summary(self, shards: Sequence[Any]) -> dict[str, str]:
         return {
+            "sharding": self._sharding_text(),
             "hook": "off, so DDP averages the gradients",
             "overlap": "off",
             "compression": "off",
             "sends": f"{traffic_text(self.traffic.last)}; DDP's all-reduce is not counted",
         }
+
+    def _sharding_text(self) -> str:
+        replicas, ranks = len(self.topology.grid), len(self.topology.row)
+        return f"{replicas} replica(s) of the state, with shard_size={ranks}"
 
 
 def local_grads(plan: StepPlan) -> list[Tensor | None]:

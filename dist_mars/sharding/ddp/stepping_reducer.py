@@ -72,7 +72,8 @@ class SteppingReducer(Reducer):
         with private.named_range("dist_mars.measure"):
             if bucket not in (known := self._kernels.setdefault(self._plan, {})):
                 kernels = Dispatch([self._plan.tensors[i] for i in bucket.indices])
-                known[bucket] = kernels, MeshStepComm(bucket.shards, bucket.reduce.comm.traffic)
+                traffic = bucket.reduce_scatter.comm.traffic
+                known[bucket] = kernels, MeshStepComm(bucket.shards, traffic)
             kernels, comm = known[bucket]
             used = None
             if self._finds_unused:

@@ -27,7 +27,8 @@ CHOICES = {
 POSITIVE = (
     "nproc steps batch_size micro_batch_size max_skipped_in_a_row timeout_seconds log.every "
     "eval.sequences model.seq_len model.vocab_size model.layers model.heads model.width "
-    "data.val_fraction optimizer.max_grad_norm optimizer.ns_steps strategy.replicas"
+    "data.val_fraction optimizer.max_grad_norm optimizer.ns_steps strategy.replicas "
+    "strategy.shard_size"
 )
 NOT_NEGATIVE = (
     "seed schedule.warmup_steps schedule.final_lr_factor eval.every checkpoint.every "
@@ -146,9 +147,15 @@ def _check_strategy(cfg: Config) -> None:
     if cfg.strategy.reduce_dtype is not None and name in ("sharded", "ddp", "zero"):
         instead = "sharded_backward, sharded_reduce or fsdp2"
         raise refuse("strategy.reduce_dtype", "DDP itself reduces the gradients", instead)
-    for flag in "overlap_gather", "compress":
+    if name == "fsdp2" and cfg.strategy.compress:
+        if cfg.strategy.replicas == 1 or not isinstance(optimizer, MarsConfig):
+            raise TrainError(
+                "with strategy=fsdp2, strategy.compress needs a MARS optimizer, and "
+                "strategy.replicas of 2 or more to send between"
+            )
+    elif cfg.strategy.compress and cfg.strategy.reduce_dtype is not None:
+        raise TrainError("strategy.compress sends gradients in 8 bits; drop strategy.reduce_dtype")
+    for flag in "overlap_gather", "shard_size", *["compress"] * (name != "fsdp2"):
         if getattr(cfg.strategy, flag) and name not in ("sharded_backward", "sharded_reduce"):
             instead = "sharded_backward or sharded_reduce"
             raise refuse(f"strategy.{flag}", "it needs ShardedMars's hook", instead)
-    if cfg.strategy.compress and cfg.strategy.reduce_dtype is not None:
-        raise TrainError("strategy.compress sends gradients in 8 bits; drop strategy.reduce_dtype")

@@ -105,6 +105,7 @@ class StrategyConfig:
     shard_grads: bool = True
     overlap_gather: bool = False
     compress: bool = False
+    shard_size: int | None = None
     replicas: int = 1
     cpu_offload: bool = False
     param_dtype: str | None = None

@@ -76,7 +76,7 @@ def assert_close_to(ours, theirs, tolerance=0.03):
         a, b = master_weight(p, state.get("remainder")), master_weight(q, expected.get("remainder"))
         error = (a - b).norm() / (b - start).norm()
         if p.numel() > 4000:
-            assert 1e-4 < error < tolerance
+            assert 1e-4 < error < tolerance, (p.shape, error)
         else:
             assert error < 1e-4 + 0.02 * (p.dtype != start.dtype)
         for key in {"exp_avg", "exp_avg_sq", "last_grad"} & state.keys():
@@ -195,7 +195,7 @@ def test_a_resume_is_bit_equal_and_checkpoints_move_freely():
 )
 def test_a_shard_crosses_each_nodes_link_once_in_each_direction(nodes, mode):
     own = os.environ["GROUP_RANK"] = nodes[dist.get_rank()]
-    ddp, optimizer = build(HOOKS[mode])
+    ddp, optimizer = build(HOOKS[mode] | dict(shard_size=4))
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swaps:
         assert_close_to(train(ddp, optimizer), alone(timm_optim().Mars))
     calls = [call.args for call in swaps.call_args_list if call.args[0].dtype == torch.uint8]
@@ -224,9 +224,9 @@ def test_the_launcher_decides_on_the_nodes_and_else_the_host():
 def test_each_node_has_one_relay_for_each_rank(nodes):
     plans = [Relays(nodes, rank) for rank in range(len(nodes))]
     for plan in plans:
-        assert sorted(r for duties in plan.duties.values() for r in duties) == [*range(len(nodes))]
-        relaying = [p.rank for p in plans if plan.rank in p.duties[p.rank][:-1]]
-        assert plan.ours == relaying and all(plans[r].duties == plan.duties for r in plan.local)
+        assert sorted(r for served in plan.served.values() for r in served) == [*range(len(nodes))]
+        relaying = [p.rank for p in plans if plan.rank in p.served[p.rank][:-1]]
+        assert plan.ours == relaying and all(plans[r].served == plan.served for r in plan.local)
 
 
 @pytest.mark.ranks(2)

@@ -20,7 +20,7 @@ def snapshot(ddp):
         step_hooks=dict(_global_optimizer_pre_hooks),
         groups=list(dist.distributed_c10d._world.pg_map),
         classes=[type(param) for param in ddp.parameters()],
-        modules=[(set(vars(m)), type(m._parameters)) for m in ddp.module.modules()],
+        modules=[(m._compiled_call_impl, type(m._parameters)) for m in ddp.module.modules()],
         threads={thread.name for thread in threading.enumerate()},
     )
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dist_mars.comm.layout import ShardSpec
 from dist_mars.sharding.ddp.mean_grad.local import (
+    GradData,
     GradWrapper,
-    LocalGrad,
     before_writing,
     is_sharded,
     require_full,
@@ -92,7 +92,7 @@ def run_on_shards(func: Any, name: str, args: Any, kwargs: dict) -> Any:
     outputs = targets or [
         part
         if first is None
-        else type(first)(LocalGrad(part, first.local.shard, local.iteration, {}, True), first)
+        else type(first)(GradData(part, first.local.shard, local.iteration, {}, True), first)
         for part, first in zip(result if many else [result], firsts)
     ]
     _update_known(base, args, kwargs, columns[0], outputs)

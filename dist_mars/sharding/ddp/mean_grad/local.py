@@ -22,7 +22,7 @@ READ_ONLY = (
 
 
 @dataclass(eq=False)
-class LocalGrad:
+class GradData:
     """This rank's data of a gradient. Its aliases, such as `.data`, share it."""
 
     tensor: Tensor
@@ -31,17 +31,17 @@ class LocalGrad:
     known: dict[str, Any]  # of the full tensor: its "norm", that it is "zero", or see FROM_NORM
     is_copy: bool = False  # of a `.grad`, so that step() will not read it
 
-    def become(self, full: Tensor) -> None:
+    def set_full(self, full: Tensor) -> None:
         self.tensor, self.shard, self.known = full, None, {}
 
 
 class GradWrapper(Tensor):
     """A tensor without memory of its own. MeanGrad gives it its operations."""
 
-    local: LocalGrad
+    local: GradData
 
     @staticmethod
-    def __new__(cls, local: LocalGrad, like: Tensor) -> Any:
+    def __new__(cls, local: GradData, like: Tensor) -> Any:
         grad = private.wrapper_tensor(cls, like, local.tensor)
         grad.local = local
         return grad
@@ -75,7 +75,7 @@ def before_collective(grads: Sequence[Any]) -> None:
         checks.check_in(first.tensor.device, first.iteration.group, reading=True)
 
 
-def before_writing(name: str, grads: Sequence[LocalGrad]) -> None:
+def before_writing(name: str, grads: Sequence[GradData]) -> None:
     for iteration in {local.iteration for local in grads if not local.is_copy}:
         if iteration.state is TrainingState.UPDATED:
             raise RuntimeError(READ_ONLY.format(name))
@@ -95,7 +95,5 @@ def run_on_full(
     cls, local = type(grads[0]), grads[0].local
     is_watched = local.iteration.state in (TrainingState.REDUCED, TrainingState.UPDATED)
     if func.is_view and is_watched and not local.is_copy:
-        return private.map_tensors(
-            lambda v: cls(LocalGrad(v, None, local.iteration, {}), v), result
-        )
+        return private.map_tensors(lambda v: cls(GradData(v, None, local.iteration, {}), v), result)
     return result

@@ -11,17 +11,18 @@ from torch import Tensor
 from dist_mars.compat import private
 from dist_mars.primitives.upload import upload
 from dist_mars.sharding.ddp.mean_grad.local import (
+    GradData,
     GradWrapper,
-    LocalGrad,
     before_collective,
     unwrap,
     wrappers_in,
 )
 
 
-def _all_gather(values: Tensor, local: LocalGrad) -> Tensor:
+def _all_gather(values: Tensor, local: GradData) -> Tensor:
     """Stacks the ranks' values. An all-reduce could lose a NaN, or round differently."""
-    group = local.iteration.group
+    assert local.shard is not None
+    group = local.shard.topology.shard_group
     stack = values.new_empty(group.size(), *values.shape)
     private.all_gather(stack.view(-1), values.view(-1), group).wait()
     return stack

@@ -39,6 +39,8 @@ CLIPS = {"_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
 
 
 class MeanGrad(GradWrapper):
+    """Stands for the mean gradient in `.grad`, with the operations listed above."""
+
     def full_tensor(self) -> Tensor:
         """Returns a plain copy of the full gradient. Call it on every rank."""
         before_collective([self])
@@ -127,7 +129,7 @@ def _assign(grad: Tensor, value: Tensor) -> None:
     elif local.shard:
         raise RuntimeError(NOT_FULL.format("a change of its shape, dtype or device"))
     else:
-        local.become(unwrap(value))
+        local.set_full(unwrap(value))
         Tensor.data.__set__(grad, MeanGrad(local, value))  # type: ignore[attr-defined]
 
 
