@@ -132,7 +132,8 @@ def check_two_ranks(fit, variants):
             assert_same_run(fit(ShardedMars, "resumed", saved), expected)
     for variant in variants:
         fp16 = variant.get("precision") == "fp16"
-        with hook_runs(gathers=None if fp16 else False, flags=variant.get("flags")):
+        has_hook = "on_before_optimizer_step" in vars(variant.get("kind", object))
+        with hook_runs(gathers=None if fp16 else has_hook, flags=variant.get("flags")):
             ours = fit(ShardedMars, "variant", **variant)
         assert_same_run(ours, fit(Mars, "variant", **variant))
         if fp16:
@@ -274,7 +275,8 @@ def hugging_face(folder):
             llama(lambda _, cls=cls: dict(optimizer_cls_and_kwargs=(cls, dict(mars_type="muon"))))
     with pytest.raises(ValueError, match="enable_jit_checkpoint"):
         fit(ShardedMars, "refused", enable_jit_checkpoint=True)
-    trainer = build(ShardedMars, "rank 0 alone")
+    with mock.patch.object(ShardedMarsCallback, "on_init_end"):
+        trainer = build(ShardedMars, "rank 0 alone")
     trainer.remove_callback(ShardedMarsCallback)
     with pytest.raises(RuntimeError, match=SAVED_A_SHARD):
         trainer.train()
