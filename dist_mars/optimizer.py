@@ -133,7 +133,7 @@ class Mars(Optimizer):
         with torch.no_grad():
             for shard, group in self._state.shards(settings):
                 o, quantized = settings.groups[group], settings.quantizes_state(shard.param, group)
-                names.add(select.choose(shard.weight, o.foreach, o.fused, quantized).name)
+                names.add(select.choose(shard.like_stepped(), o.foreach, o.fused, quantized).name)
         return "+".join(sorted(names))
 
     def register_fsdp(self, model: nn.Module, *, compress: bool = False) -> None:

@@ -1,4 +1,9 @@
-"""Newton-Schulz orthogonalisation, which the matrix types use. Scriptable."""
+"""Newton-Schulz orthogonalisation, which the matrix types use. Scriptable.
+
+A step is X = (a I + Z) X, with Z = b R + c R R and the Gram matrix R = X X^T. For a long matrix, a
+run of several steps works on the small R alone, and is then applied to X in one product. All other
+products are symmetric, so only their upper blocks are computed.
+"""
 
 import torch
 from torch import Tensor
@@ -6,58 +11,126 @@ from torch import Tensor
 from dist_mars.compat.private import cpu_multiplies_bf16
 
 
-def orthogonalize(matrices: Tensor, steps: int, coefficients: tuple[float, float, float]) -> Tensor:
-    """Runs Newton-Schulz steps in bf16 on a batch of matrices."""
+def orthogonalize(
+    matrices: Tensor, steps: int, coefficients: tuple[float, float, float], floor: Tensor
+) -> Tensor:
+    """Runs the steps on a batch of bf16 matrices, each over its norm or, if larger, its `floor`."""
+    (_, rows, cols), (a, b, c) = matrices.shape, coefficients
+    is_bounded = _is_bounded(coefficients, steps)
+    x, scale = _normalize(matrices, floor, product_dtype(matrices, is_bounded))
+    if len(x) == 1:  # on a CPU, only the products of single matrices read a slice in place
+        x = x[0]
+    on_gram = is_bounded and 2 * max(rows, cols) >= 3 * min(rows, cols)
+    for count in _runs(steps, on_gram, x.dtype):
+        wide = x.mT if rows > cols else x
+        r = _symmetric(wide, wide, None, 0.0, scale * scale)
+        z = _symmetric(r, r, r, b, c)
+        # A single step adds a X in the product, where rounding cannot scale every singular value.
+        q = z if count == 1 else _steps_on_gram(r, z, count, coefficients)
+        left, right = (x, q) if rows > cols else (q, x)
+        x, scale = _product(left, right, x if count == 1 else None, scale * a, scale), 1.0
+    return (x if steps > 0 else x * scale).to(torch.bfloat16).reshape(matrices.shape)
+
+
+def _runs(steps: int, on_gram: bool, dtype: torch.dtype) -> list[int]:
+    """Splits the steps into runs, each of which starts from a new Gram matrix.
+
+    At low rank, the rounding errors of three steps can carry a singular value to where further
+    steps diverge. So only the last run has three, and none has in bf16.
+    """
+    if not on_gram:
+        return [1] * steps
+    counts = [2] * (steps // 2)
+    if steps % 2 == 1:
+        counts.append(3 if steps > 1 and dtype != torch.bfloat16 else 1)
+    return counts[1:] if sum(counts) > steps else counts
+
+
+def _steps_on_gram(
+    r: Tensor, z: Tensor, steps: int, coefficients: tuple[float, float, float]
+) -> Tensor:
+    """Returns the product of these steps' (a I + Z), given the first one's R and Z."""
     a, b, c = coefficients
-    tall = matrices.size(1) > matrices.size(2)
-    held = _type_for_products(matrices)
-    x = _rounded(matrices.transpose(1, 2) if tall else matrices, held)
-    if x.is_cpu and held == torch.bfloat16:
-        x = x.contiguous()  # or each of the first products would copy it
-    norm = torch.linalg.vector_norm(x, dim=[1, 2], keepdim=True, dtype=torch.float64)
-    x = _rounded(x / _rounded(norm, held).clamp(min=1e-30), held)
+    q = z.clone()
+    q.diagonal(0, -2, -1).add_(a)
+    for _ in range(steps - 1):
+        half = _symmetric(z, r, r, a, 1.0)
+        r = _symmetric(z, half, half, a, 1.0)
+        z = _symmetric(r, r, r, b, c)
+        q = _symmetric(z, q, q, a, 1.0)
+    return q
+
+
+def _symmetric(x: Tensor, y: Tensor, base: Tensor | None, beta: float, alpha: float) -> Tensor:
+    """Returns `beta * base + alpha * x @ y^T`, which must be symmetric."""
+    size, width = x.size(-2), _block_width(x.size(-2), x.is_cpu)
+    if width >= size:
+        return _product(x, y.mT, base, beta, alpha)
+    result = x.new_empty([size, size] if x.dim() == 2 else [len(x), size, size])
+    for start in range(0, size, width):
+        end = min(start + width, size)
+        own = None if base is None else base[..., start:end, start:]
+        blocks = _product(x[..., start:end, :], y[..., start:, :].mT, own, beta, alpha)
+        result[..., start:end, start:] = blocks
+        result[..., end:, start:end] = blocks[..., end - start :].mT
+    return result
+
+
+def _product(x: Tensor, y: Tensor, base: Tensor | None, beta: float, alpha: float) -> Tensor:
+    """Returns `beta * base + alpha * x @ y`, for matrices or for batches."""
+    if base is None:
+        if alpha == 1.0:
+            return x @ y
+        base, beta = x.new_zeros([1]), 0.0
+    if alpha == 0.0:  # a CPU's baddbmm would return garbage in bf16
+        return base * beta
+    if x.dim() == 2:
+        return torch.addmm(base, x, y, beta=beta, alpha=alpha)
+    return torch.baddbmm(base, x, y, beta=beta, alpha=alpha)
+
+
+def _block_width(size: int, on_cpu: bool) -> int:
+    """Returns the width of blocks that are large enough to multiply at full speed."""
+    blocks = min(max(size // 1024, 1), 4)
+    if on_cpu:
+        blocks = min(size // 128, 8) if size >= 512 else 1
+    return -(-size // (64 * blocks)) * 64
+
+
+def _is_bounded(coefficients: tuple[float, float, float], steps: int) -> bool:
+    """Returns whether no singular value grows beyond 2, so that fp16 cannot overflow."""
+    (a, b, c), top = coefficients, 1.02
     for _ in range(steps):
-        gram = _rounded(_gram(x), held)
-        polynomial = _rounded(_polynomial(gram, b, c), held)
-        x = _rounded(torch.baddbmm(x, polynomial, x, beta=a), held)
-    return (x.transpose(1, 2) if tall else x).to(torch.bfloat16)
+        values = [top * i / 16 for i in range(1, 17)]
+        top = max([abs(s * (a + s * s * (b + c * s * s))) for s in values])
+        if top > 2:
+            return False
+    return True
 
 
-def _gram(x: Tensor) -> Tensor:
-    half = _half(x)
-    if half == 0:
-        return torch.bmm(x, x.transpose(1, 2))
-    # Given a transposed slice, a CPU would copy it itself, and slowly.
-    upper, lower = x[:, :half], x[:, half:].clone()
-    return _mirrored(torch.bmm(upper, x.transpose(1, 2)), torch.bmm(lower, lower.transpose(1, 2)))
-
-
-def _polynomial(gram: Tensor, b: float, c: float) -> Tensor:
-    half = _half(gram)
-    if half == 0:
-        return torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    upper, lower = gram[:, :half], gram[:, half:].clone()
-    corner = torch.baddbmm(lower[:, :, half:], lower, lower.transpose(1, 2), beta=b, alpha=c)
-    return _mirrored(torch.baddbmm(upper, upper, gram, beta=b, alpha=c), corner)
-
-
-def _half(x: Tensor) -> int:
-    """Returns where to split a symmetric product to skip a quarter of it, or 0 if it is small."""
-    return x.size(1) // 128 * 64 if x.size(1) >= (512 if x.is_cpu else 2048) else 0
-
-
-def _mirrored(upper: Tensor, corner: Tensor) -> Tensor:
-    beside = upper[:, :, upper.size(1) :].transpose(1, 2)
-    return torch.cat([upper, torch.cat([beside, corner], dim=2)], dim=1)
-
-
-def _type_for_products(matrices: Tensor) -> torch.dtype:
+def product_dtype(matrices: Tensor, is_bounded: bool) -> torch.dtype:
     """Returns the matmul dtype. On a CPU, bf16 pays only with native support and large matrices."""
-    native = not matrices.is_cpu
+    if not matrices.is_cpu:
+        return torch.float16 if is_bounded else torch.bfloat16
+    native = False
     if not torch.jit.is_scripting():
-        native = native or (min(matrices.shape[1:]) >= 256 and cpu_multiplies_bf16())
+        native = min(matrices.shape[1:]) >= 256 and cpu_multiplies_bf16()
     return torch.bfloat16 if native else torch.float32
 
 
-def _rounded(x: Tensor, held: torch.dtype) -> Tensor:
-    return x.to(torch.bfloat16).to(held)
+def batch_size(matrices: Tensor) -> int:
+    """Returns how many to orthogonalise at once. A CPU gains only for those in its caches."""
+    _, rows, cols = matrices.shape
+    if matrices.is_cpu and min(rows, cols) >= 256:
+        return 1
+    return max(1, (1 << 21 if matrices.is_cpu else 1 << 26) // (rows * cols))
+
+
+def _normalize(x: Tensor, floor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+    """Returns matrices in `dtype` that have a norm of 1 once the number multiplies them."""
+    norm = torch.linalg.vector_norm(x, dim=[1, 2], keepdim=True, dtype=torch.float64)
+    inverse = norm.maximum(floor.view(-1, 1, 1)).reciprocal().clamp(min=2.0**-126)
+    if dtype == torch.bfloat16 and x.is_cpu and len(x) == 1 and not x.requires_grad:
+        power = inverse.log2().floor().exp2()  # rounds nothing, unlike the whole factor
+        return x * power.to(dtype), float(inverse / power)
+    return (x * inverse.float()).to(dtype), 1.0

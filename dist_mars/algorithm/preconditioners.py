@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.newton_schulz import orthogonalize
+from dist_mars.algorithm.newton_schulz import batch_size, orthogonalize
 from dist_mars.options import Options
 from dist_mars.primitives.blocks import numel
 
@@ -104,7 +104,16 @@ def gain(p: Preconditioner, part: Part) -> float:
     return 0.2 * math.sqrt(max(part.rows, part.cols))
 
 
-def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None) -> None:
+def norm_floor(active: Tensor) -> Tensor:
+    """Returns the least norm to divide each matrix by, given whether its gradient is not all zero.
+
+    Without a floor, an idle expert would move at full speed for as long as any momentum is left.
+    With one for every matrix, a gradient that is merely tiny would lose its step.
+    """
+    return torch.where(active > 0, 2.0**-126, 1e-6).reshape(-1)
+
+
+def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None, active: Tensor) -> None:
     """Turns a contiguous batch of full tensors' momenta into directions, in place."""
     if momenta.numel() == 0:
         return
@@ -116,40 +125,32 @@ def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None) -> N
         own: Tensor | None = None
         if row_sq is not None:
             own = row_sq.view(len(matrices), -1).narrow(1, part.first_neuron, part.neurons)
-        extra = gain(p, part) / gain(p, parts[0])
-        precondition_matrices(p, matrices.narrow(1 + p.split_dim, part.start, length), own, extra)
+        some = matrices.narrow(1 + p.split_dim, part.start, length)
+        precondition_matrices(p, some, own, active, gain(p, part) / gain(p, parts[0]))
 
 
 def precondition_matrices(
-    p: Preconditioner, matrices: Tensor, row_sq: Tensor | None, extra: float
+    p: Preconditioner, matrices: Tensor, row_sq: Tensor | None, active: Tensor, extra: float
 ) -> None:
     """Orthogonalises full matrices in place, and multiplies the result by `extra`."""
-    # Bounds the temporaries. A CPU gains nothing from a batch that outgrows its caches.
-    limit = 1 << 21 if matrices.is_cpu else 1 << 26
-    batch_size = max(1, limit // (matrices.size(1) * matrices.size(2)))
-    for start in range(0, len(matrices), batch_size):
-        batch = matrices[start : start + batch_size]
+    floor, size = norm_floor(active), batch_size(matrices)
+    for start in range(0, len(matrices), size):
+        batch, end = matrices[start : start + size], start + size
         given = batch.clone() if batch.requires_grad else batch  # autograd needs what we overwrite
-        u = orthogonalize(given, p.ns_steps, p.ns_coefficients)
+        u = orthogonalize(given, p.ns_steps, p.ns_coefficients, floor[start:end])
         if row_sq is not None:
-            u = _normalize_rows(
-                p, _by_neuron(p, u).contiguous(), row_sq[start : start + batch_size]
-            )
-            u = _by_neuron(p, u)
+            u = _normalize_rows(p, u, row_sq[start:end])
         batch.copy_(u if extra == 1.0 else u.float() * extra)
 
 
-def _by_neuron(p: Preconditioner, matrices: Tensor) -> Tensor:
-    return matrices.transpose(1, 2) if p.transposed else matrices
-
-
 def _normalize_rows(p: Preconditioner, o: Tensor, row_sq: Tensor) -> Tensor:
-    """Divides each row by its running RMS, then restores the matrix's norm (NorMuon)."""
-    norms = torch.linalg.vector_norm(o, dim=[2], dtype=row_sq.dtype)
-    r = p.beta2 * row_sq.clone() + (1 - p.beta2) * norms.square() / o.size(2)
+    """Divides each neuron's row by its running RMS, then restores the matrix's norm (NorMuon)."""
+    rows = o.transpose(1, 2).contiguous() if p.transposed else o
+    norms = torch.linalg.vector_norm(rows, dim=[2], dtype=row_sq.dtype)
+    r = p.beta2 * row_sq.clone() + (1 - p.beta2) * norms.square() / rows.size(2)
     row_sq.copy_(r)
     # The floors keep a row or a matrix of zeros at zero, also with eps=0.
     denom = (r.sqrt() + p.eps).clamp(min=1e-30)
     before = torch.linalg.vector_norm(norms, dim=[1], keepdim=True)
     after = torch.linalg.vector_norm(norms / denom, dim=[1], keepdim=True).clamp(min=1e-30)
-    return o * (before / after / denom).unsqueeze(2)
+    return o * (before / after / denom).unsqueeze(1 if p.transposed else 2)

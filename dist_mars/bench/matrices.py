@@ -1,24 +1,31 @@
-"""Times a step of the matrix types on a model's hidden matrices, against torch's Muon, and counts
-how evenly their Newton-Schulz work is dealt to the ranks."""
+"""Times the recipe's step on a model's hidden matrices, against AdamW, torch's Muon and plain
+Newton-Schulz, and counts how evenly the ranks share that work."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from dist_mars import Mars
+from dist_mars import Mars, recipe
+from dist_mars.algorithm.newton_schulz import product_dtype
 from dist_mars.bench import report, timing
 from dist_mars.bench.shapes import SHAPES, Shapes, llama_7b
 from dist_mars.bench.step import weights_with_gradients
 from dist_mars.mesh.partition import assign, matrix_cost
+from dist_mars.options import DEFAULTS
 
-MUON = "torch Muon"
+ADAMW, MUON, PLAIN, PRODUCT = "fused AdamW", "torch Muon", "plain Newton-Schulz", "one product"
 
 
 def hidden(model: Shapes) -> Shapes:
-    """Returns the shapes that occur more than twice, unlike an embedding's or a head's."""
+    """Returns the shapes that occur more than twice, with q, k and v apart, as in the recipe."""
     counts = Counter(model)
-    return [shape for shape in model if len(shape) == 2 and counts[shape] > 2]
+    found = [shape for shape in model if len(shape) == 2 and counts[shape] > 2]
+    return [s for n, m in found for s in ([(m, m)] * 3 if n == 3 * m else [(n, m)])]
 
 
 def fullest_share(matrices: Shapes, ranks: int) -> float:
@@ -31,23 +38,53 @@ def fullest_share(matrices: Shapes, ranks: int) -> float:
 
 
 def balance() -> report.Rows:
-    gpt2 = hidden(SHAPES["gpt2-small"])
-    split = [s for shape in gpt2 for s in ([(768, 768)] * 3 if shape == (2304, 768) else [shape])]
-    models = {"gpt2-small": gpt2, "gpt2-small, qkv split": split, "7b": hidden(llama_7b())}
+    models = {"gpt2-small": hidden(SHAPES["gpt2-small"]), "7b": hidden(llama_7b())}
     return [
         {"model": name, **{f"{n} ranks": fullest_share(matrices, n) for n in (8, 16, 64)}}
         for name, matrices in models.items()
     ]
 
 
+def plain_newton_schulz(matrices: list[Tensor]) -> None:
+    """Runs five textbook steps on each matrix, and nothing else of an optimizer's step."""
+    a, b, c = DEFAULTS["ns_coefficients"]
+    for matrix in matrices:
+        x = matrix.T if len(matrix) > matrix.size(1) else matrix
+        x = (x / x.norm()).to(product_dtype(matrix[None], True))
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+
+
+def flops(job: Callable[[], Any]) -> int:
+    with FlopCounterMode(display=False) as counter:
+        job()
+    return counter.get_total_flops()
+
+
 def measure(matrices: Shapes, device: str, rounds: int) -> report.Rows:
     params = weights_with_gradients(matrices, device)
-    optimizers: dict[str, Any] = {MUON: torch.optim.Muon(params, 1e-4, weight_decay=0.01)}
-    for kind in "muon", "normuon":  # shampoo is muon with another factor
-        optimizers[f"dist_mars, {kind}"] = Mars(params, 1e-4, weight_decay=0.01, mars_type=kind)
+    options = recipe.COMMON | recipe.MATRIX | {"mars_type": "normuon", "keep_last_grad": False}
+    grads: list[Any] = [param.grad for param in params]
+    square = grads[0].new_ones(2048, 2048, dtype=product_dtype(grads[0][None], True)).normal_()
+    jobs: dict[str, Callable[[], Any]] = {
+        ADAMW: torch.optim.AdamW(params, 1e-4, fused=True).step,
+        MUON: torch.optim.Muon(params, 1e-4).step,
+        PLAIN: lambda: plain_newton_schulz(grads),
+        "dist_mars, the recipe": Mars(params, 1e-4, **options).step,
+        PRODUCT: lambda: square @ square,
+    }
     settle = torch.cuda.synchronize if device == "cuda" else lambda: None
-    seconds = timing.time_in_turn({n: o.step for n, o in optimizers.items()}, rounds, settle)
-    return [timing.summary(seconds, name, [MUON]) for name in seconds]
+    seconds = timing.time_in_turn(jobs, rounds, settle)
+    counts = {name: flops(job) for name, job in jobs.items()}
+    rates = {name: counts[name] / numpy.median(seconds[name]).item() for name in jobs}
+    return [
+        timing.summary(seconds, name, [ADAMW, MUON, PLAIN])
+        | {"FLOPs over plain": counts[name] / counts[PLAIN]}
+        | {"share of the matrix rate": rates[name] / rates[PRODUCT]}
+        for name in jobs
+        if name != PRODUCT
+    ]
 
 
 def main(argv: list[str]) -> None:

@@ -23,6 +23,12 @@ def llama_7b() -> Shapes:
     return [(32000, 4096), *layer * 32, (4096,), (32000, 4096)]
 
 
+def llama_1b() -> Shapes:
+    layer: Shapes = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048)]
+    layer += [(8192, 2048), (8192, 2048), (2048, 8192), (2048,), (2048,)]
+    return [(128256, 2048), *layer * 16, (2048,)]
+
+
 def pairs(count: int, width: int) -> Shapes:
     return [(width, width), (width,)] * count
 
@@ -32,6 +38,7 @@ SHAPES: dict[str, Shapes] = {
     "gpt2-medium": gpt2(1024, 24),
     "gpt2-large": gpt2(1280, 36),
     "gpt2-xl": gpt2(1600, 48),
+    "llama-1b": llama_1b(),
     "vit-b": vit_b(),
     "small-tensors": pairs(500, 64),
 }

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dist_mars.algorithm.clip import USED
-from dist_mars.algorithm.preconditioners import gain, is_elementwise, split_parts
+from dist_mars.algorithm.clip import GG, USED
+from dist_mars.algorithm.preconditioners import gain, is_elementwise, num_batch_dims, split_parts
 from dist_mars.engine.comm import MatrixBatch, StepComm
 from dist_mars.engine.settings import Settings
 from dist_mars.kernels.dispatch import Dispatch
@@ -64,7 +65,7 @@ def batch_momenta(
     if torch.is_grad_enabled():  # autograd cannot follow a write to one view of many
         targets = [None if target is None else target.clone() for target in targets]
     kernels.write_momenta(targets, sums)
-    batches = []
+    batches, norms = [], sums.detach()[:, GG]
     for indices, values in zip(chunk, momenta):
         first = tensors[indices[0]]
         if torch.is_grad_enabled():
@@ -73,7 +74,13 @@ def batch_momenta(
         if "row_sq" in first.state:
             row_sq = torch.stack([tensors[i].state["row_sq"] for i in indices])
         p = settings.preconditioners[first.rule // 2]
-        batches.append(MatrixBatch(p, indices, list(first.shape), values.contiguous(), row_sq))
+        shape = list(first.shape)
+        if num_batch_dims(p, shape):
+            grads: list[Any] = [kernels.grads[i] for i in indices]
+            active = torch.stack([grad.any(dim=(-2, -1)) for grad in grads])
+        else:
+            active = norms[upload(indices, torch.int64, norms.device)].to(values.device)
+        batches.append(MatrixBatch(p, indices, shape, values.contiguous(), row_sq, active))
     return batches
 
 
@@ -82,7 +89,7 @@ def apply_directions(
 ) -> None:
     tensors = kernels.tensors
     directions, gains = [], [0.0] * len(tensors)
-    for p, indices, shape, values, row_sq in batches:
+    for p, indices, shape, values, row_sq, _ in batches:
         weight = tensors[indices[0]].weight
         if not weight.is_contiguous():
             values = _like_weights(weight, len(indices)).copy_(values)

@@ -16,6 +16,7 @@ class MatrixBatch(NamedTuple):
     shape: list[int]  # of a full tensor
     values: Tensor  # contiguous, in bf16: the momenta, and then the directions
     row_sq: Tensor | None  # a copy
+    active: Tensor  # for each matrix, above 0 unless this rank knows only zeros in its gradient
 
 
 class StepComm:
@@ -32,7 +33,7 @@ class StepComm:
     def precondition(self, batches: Sequence[MatrixBatch]) -> None:
         """Turns the momenta into directions, and advances row_sq."""
         for batch in batches:
-            precondition(batch.preconditioner, batch.values, batch.row_sq)
+            precondition(batch.preconditioner, batch.values, batch.row_sq, batch.active)
 
 
 LOCAL = StepComm()

@@ -71,7 +71,8 @@ def _apply(
         m = update.matrix_momentum(state, grad, rule, sums)
         u = m.clone(memory_format=torch.contiguous_format)
         new_row_sq = None if row_sq is None else row_sq.clone()
-        preconditioners.precondition(p, u.unsqueeze(0), new_row_sq)
+        active = grad.flatten(preconditioners.num_batch_dims(p, list(grad.shape))).any(-1)
+        preconditioners.precondition(p, u.unsqueeze(0), new_row_sq, active)
         gain = preconditioners.gain(p, preconditioners.split_parts(p, list(weight.shape))[0])
         update.move_along(weight, state, rule, u, gain, sums)
         if new_row_sq is not None:

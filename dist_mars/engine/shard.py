@@ -20,6 +20,10 @@ class Shard:
         self.param = param
         self.weight = weight
 
+    def like_stepped(self) -> Tensor:
+        """Returns a tensor with the memory layout that the kernel will see."""
+        return self.weight
+
     def offsets(self) -> list[int]:
         """Returns where the shard starts in each dimension of the full tensor."""
         return [0] * self.param.dim()

@@ -33,9 +33,15 @@ def precondition_shards(
         splits = shard.splits() if isinstance(shard, DTensorShard) else {}
         sharded_dims = {mesh_dim: dim - first for mesh_dim, dim in splits.items() if dim >= first}
         if not sharded_dims:
-            preconditioners.precondition(p, batch.values, batch.row_sq)
+            preconditioners.precondition(p, batch.values, batch.row_sq, batch.active)
             continue
         assert isinstance(shard, DTensorShard)
+        for mesh_dim in sharded_dims if first else ():  # an expert is idle only on all its ranks
+            total = on_device_type(batch.active.int(), shard.mesh.device_type)
+            Communicator(shard.mesh.get_group(mesh_dim), "matrices", traffic).all_reduce(
+                total
+            ).wait()
+            batch.active.copy_(total)
         (mesh_dim, dim), *more = sharded_dims.items()
         parts = range(len(split_parts(p, batch.shape)))
         # The columns of a flattened tensor are no range of any one of its dimensions.
@@ -51,14 +57,15 @@ def precondition_shards(
 
 def _precondition_everywhere(batch: MatrixBatch, shard: DTensorShard, traffic: Traffic) -> None:
     """Gathers each matrix on every rank. This is for those that are sharded in two ways."""
-    p = batch.preconditioner
+    p, first = batch.preconditioner, num_batch_dims(batch.preconditioner, batch.shape)
     shape = preconditioners.row_sq_shape(p, batch.shape)
-    rows = shard.with_shape(shape, num_batch_dims(p, batch.shape))
+    rows, experts = shard.with_shape(shape, first), shard.with_shape(batch.shape[:first], first)
     for i, values in enumerate(batch.values):
         momentum = full_tensor(shard.wrap(values)).contiguous()
         traffic.current["matrices"] += momentum.nbytes - values.nbytes
         row_sq = None if batch.row_sq is None else full_tensor(rows.wrap(batch.row_sq[i])).clone()
-        preconditioners.precondition(p, momentum.unsqueeze(0), row_sq)
+        active = full_tensor(experts.wrap(batch.active[i].int())) if first else batch.active[i]
+        preconditioners.precondition(p, momentum.unsqueeze(0), row_sq, active.to(momentum.device))
         values.copy_(shard.local_shard(momentum))
         if batch.row_sq is not None and row_sq is not None:
             batch.row_sq[i].copy_(rows.local_shard(row_sq))
@@ -72,7 +79,7 @@ class MatrixParts:
         parts = split_parts(p, batch.shape)
         self.preconditioner, self.part, self.dim = p, parts[index], dim
         self.extra = gain(p, self.part) / gain(p, parts[0])
-        self.local = batch.values.flatten(0, first)
+        self.local, self.active = batch.values.flatten(0, first), batch.active.flatten()
         self.shape = batch.shape[first:]  # of the part, with its columns unflattened
         self._size, self._start = self.shape[dim], 0
         if len(parts) > 1:
@@ -124,7 +131,7 @@ def _precondition_on_owners(
     for parts, share, matrices in mine:
         row_sq = None if parts.row_sq is None else new[parts][share].copy_(parts.row_sq[share])
         preconditioners.precondition_matrices(
-            parts.preconditioner, matrices.flatten(2), row_sq, parts.extra
+            parts.preconditioner, matrices.flatten(2), row_sq, parts.active[share], parts.extra
         )
     exchange(owned, local, like, comm)
     if new:

@@ -76,7 +76,8 @@ class CollectiveFactory:
         spec, is_quantized, rank = shard.spec, self.is_quantized(shard), self._topology.group.rank()
         reduce = select.reduce_scatter(layout, self.for_grads, self.options.reduce_dtype)
         gather = select.all_gather(layout, self.for_params)
-        in_place = (p2p.applies(spec) or spec.ranks == 1) and not self.options.step_in_backward
+        is_alone = spec.ranks == 1 and all(each.is_dense for each in layout.specs)
+        in_place = (p2p.applies(spec) or is_alone) and not self.options.step_in_backward
         if self._relays and is_quantized and spec.is_split:
             quantizer = make_quantizer(layout, seeds(0, rank))
             reduce = quantized.ReduceScatter(layout, self.for_grads, quantizer, self._relays)

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from dist_mars.comm.layout import ShardSpec, shard_range
 from dist_mars.compat import private
 from dist_mars.mesh.shard import DTensorShard
+from dist_mars.primitives.strides import is_dense
 from dist_mars.sharding.ddp.topology import Topology
 
 
@@ -29,6 +30,10 @@ class ParamShard(DTensorShard):
         if isinstance(full, dtensor.DTensor):
             return super().local_shard(full)
         return self.spec.shard(full)
+
+    def like_stepped(self) -> Tensor:
+        # A shard that has gaps in the parameter's memory is stepped in its bucket's buffer.
+        return self.weight if is_dense(self.weight) else torch.empty_like(self.weight)
 
     def groups_for_sums(self) -> list[tuple[dist.ProcessGroup, bool]]:
         return [(self.topology.group, any(repeated for _, repeated in super().groups_for_sums()))]
