@@ -145,12 +145,13 @@ def precondition_matrices(
 
 def _normalize_rows(p: Preconditioner, o: Tensor, row_sq: Tensor) -> Tensor:
     """Divides each neuron's row by its running RMS, then restores the matrix's norm (NorMuon)."""
-    rows = o.transpose(1, 2).contiguous() if p.transposed else o
-    norms = torch.linalg.vector_norm(rows, dim=[2], dtype=row_sq.dtype)
-    r = p.beta2 * row_sq.clone() + (1 - p.beta2) * norms.square() / rows.size(2)
+    inputs, o = 1 if p.transposed else 2, o.to(row_sq.dtype)
+    # A CPU is slow to take the norms of columns.
+    norms = torch.linalg.vector_norm(o.mT.contiguous() if p.transposed else o, dim=[2])
+    r = p.beta2 * row_sq.clone() + (1 - p.beta2) * norms.square() / o.size(inputs)
     row_sq.copy_(r)
     # The floors keep a row or a matrix of zeros at zero, also with eps=0.
     denom = (r.sqrt() + p.eps).clamp(min=1e-30)
     before = torch.linalg.vector_norm(norms, dim=[1], keepdim=True)
     after = torch.linalg.vector_norm(norms / denom, dim=[1], keepdim=True).clamp(min=1e-30)
-    return o * (before / after / denom).unsqueeze(1 if p.transposed else 2)
+    return o * (before / after / denom).unsqueeze(inputs)

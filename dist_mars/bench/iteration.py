@@ -155,10 +155,10 @@ def build(name: str, args: argparse.Namespace) -> Callable[[], float | None]:
     return run
 
 
-def bytes_sent(job: Callable[[], Any]) -> int:
-    """Returns what the link carried during `job`: the least of three, as others may talk."""
+def bytes_sent(job: Callable[[], Any], tries: int) -> int:
+    """Returns what the link carried during `job`: the least of some tries, as others talk."""
     sent = []
-    for _ in range(3):
+    for _ in range(tries):
         settle()
         before = link.bytes_sent()
         settle()
@@ -171,15 +171,18 @@ def bytes_sent(job: Callable[[], Any]) -> int:
 def time_all(args: argparse.Namespace) -> report.Rows:
     timing.keep_freed_memory_mapped()
     jobs = {name: build(name, args) for name in args.names}
-    seconds = timing.time_in_turn(jobs, args.rounds, settle)
+    seconds = timing.time_in_turn(jobs, args.rounds, settle, 1 if args.link else timing.WARM_UP)
     seconds = {name: times / args.run for name, times in seconds.items()}
     rows = [timing.summary(seconds, name, [DDP, FP16, HSDP, ZERO, ZERO_TIMM]) for name in jobs]
     if args.device == "cpu" and sys.platform == "linux":
         for row, job in zip(rows, jobs.values()):
-            row["MB on the wire"] = sent = bytes_sent(job) / 1e6 / (args.run + bool(args.link))
+            sent = (
+                bytes_sent(job, 1) / (args.run + 1) if args.link else bytes_sent(job, 3) / args.run
+            )
+            row["MB on the wire"] = sent / 1e6
             if args.nodes > 1:
                 weights = sum(p.numel() for p in _model(args).parameters())
-                row["bytes a weight out of a node"] = sent * 1e6 / weights
+                row["bytes a weight out of a node"] = sent / weights
     return rows
 
 

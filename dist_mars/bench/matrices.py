@@ -75,8 +75,8 @@ def measure(matrices: Shapes, device: str, rounds: int) -> report.Rows:
         PRODUCT: lambda: square @ square,
     }
     settle = torch.cuda.synchronize if device == "cuda" else lambda: None
-    seconds = timing.time_in_turn(jobs, rounds, settle)
-    counts = {name: flops(job) for name, job in jobs.items()}
+    counts = {name: flops(job) for name, job in jobs.items()}  # which also warms up
+    seconds = timing.time_in_turn(jobs, rounds, settle, warm_up=0)
     rates = {name: counts[name] / numpy.median(seconds[name]).item() for name in jobs}
     return [
         timing.summary(seconds, name, [ADAMW, MUON, PLAIN])

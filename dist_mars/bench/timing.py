@@ -54,21 +54,24 @@ def hardware(device: str) -> str:
 
 
 def time_in_turn(
-    jobs: Mapping[str, Callable[[], Any]], rounds: int, settle: Callable[[], Any]
+    jobs: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    settle: Callable[[], Any],
+    warm_up: int = WARM_UP,
 ) -> dict[str, numpy.ndarray]:
     """Returns each job's seconds in each round. `settle` waits for the device or the ranks.
 
     A job that returns a float has timed itself.
     """
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(WARM_UP + rounds):
+    for _ in range(warm_up + rounds):
         for name, job in jobs.items():
             settle()
             start = time.perf_counter()
             own = job()
             settle()
             seconds[name].append(own if isinstance(own, float) else time.perf_counter() - start)
-    return {name: numpy.array(times[WARM_UP:]) for name, times in seconds.items()}
+    return {name: numpy.array(times[warm_up:]) for name, times in seconds.items()}
 
 
 def summary(seconds: Mapping[str, numpy.ndarray], name: str, bases: list[str]) -> dict[str, Any]:
