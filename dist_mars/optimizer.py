@@ -69,6 +69,7 @@ class Mars(Optimizer):
         defaults["betas_1d"] = defaults["betas_1d"] or defaults["betas"]
         wrapper = introspection.calling_module(*introspection.WRAPPERS)
         self._state = OptimizerState([], {}, Sharding(), wrapper)
+        self._state.given = set(given)
         super().__init__(params, defaults)
 
     @classmethod
@@ -98,7 +99,9 @@ class Mars(Optimizer):
         Example:
             >>> opt = Mars.for_model(model, lr=0.016, overrides={"*.bias": {"lr": 1e-3}})
         """
-        return cls(lr=lr, **recipe.arguments(model, mars_type, overrides, options))
+        optimizer = cls(lr=lr, **recipe.arguments(model, mars_type, overrides, options))
+        optimizer._state.given = {"lr", *options}
+        return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
         own: dict[str, Any] = {"_part_of_model": bool(self._state.wrapper)}

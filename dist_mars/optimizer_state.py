@@ -33,6 +33,7 @@ class OptimizerState:
     ) -> None:
         self.groups, self.entries, self.sharding = groups, entries, sharding
         self.wrapper = wrapper  # the one of torch's that gave us a part of the model, if any
+        self.given: set[str] = set()  # the options that the user chose and did not leave to us
         self.plan: StepPlan | None = None
         self.save_guard = SaveGuard()
         self.consolidated: dict[Any, Any] = {}  # full tensors, until the state next changes

@@ -45,7 +45,7 @@ def bucket_bytes(model_bytes: int, ranks: int, on_cpu: bool) -> int:
     still gets four, or nothing would overlap. gloo gains nothing from size.
     """
     if on_cpu:
-        return CPU_BUCKET_BYTES
+        return min(CPU_BUCKET_BYTES, max(model_bytes // 4, 1 << 20))
     for_nccl = 4_000_000 * max(40, ranks)
     return max(min(for_nccl, model_bytes // 4), model_bytes // 24, 25 << 20)
 
