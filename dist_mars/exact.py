@@ -44,8 +44,10 @@ def step(
     kernels = _with_last_grads(state.make_step(plan, settings, scaling))
     zero_grad()
     loss = evaluate()
-    _finish(replace(state.make_step(plan, state.settings(), scaling), kernels=kernels), state)
-    state.sharding.after_step(state.entries)
+    last = replace(state.make_step(plan, state.settings(), scaling), kernels=kernels)
+    _finish(last, state)
+    state.skip_limit.count(last)
+    state.after_step()
     return loss
 
 

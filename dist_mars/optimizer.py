@@ -10,16 +10,20 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dist_mars import exact, recipe
+from dist_mars.algorithm.preconditioners import is_elementwise
 from dist_mars.comm.agreement import check_ranks_agree
 from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
 from dist_mars.engine.comm import LOCAL
 from dist_mars.engine.step import Scaling, Step
-from dist_mars.groups import Overrides
+from dist_mars.groups import Overrides, check_only_hidden
+from dist_mars.groups.param_info import unwrap
 from dist_mars.kernels import select
+from dist_mars.mesh import save_guard
 from dist_mars.mesh.fsdp import FsdpSharding, check_for_fsdp
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.optimizer_state import OptimizerState
@@ -27,7 +31,6 @@ from dist_mars.options import DEFAULTS, LATER_OPTIONS, validate_new_group, with_
 from dist_mars.primitives.upload import capturing
 from dist_mars.state_dict import read, write
 from dist_mars.state_dict.format import drop_later_defaults, upgraded
-from dist_mars.state_dict.write import ShardOfState
 
 Closure = Callable[[], Any]
 M = TypeVar("M", bound="Mars")
@@ -71,6 +74,10 @@ class Mars(Optimizer):
         self._state = OptimizerState([], {}, Sharding(), wrapper)
         self._state.given = set(given)
         super().__init__(params, defaults)
+        if not is_elementwise(defaults["mars_type"]) and (
+            model := introspection.calling_model(*introspection.FACTORIES)
+        ):
+            check_only_hidden(model, self.param_groups, type(self).__name__)
 
     @classmethod
     def for_model(
@@ -101,21 +108,20 @@ class Mars(Optimizer):
         """
         optimizer = cls(lr=lr, **recipe.arguments(model, mars_type, overrides, options))
         optimizer._state.given = {"lr", *options}
+        frozen = {name: p for name, p in unwrap(model).named_parameters() if not p.requires_grad}
+        optimizer._state.left_out.update(frozen)
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"_part_of_model": bool(self._state.wrapper)}
-        if self._state.process_groups():
-            own["state"] = defaultdict(dict, self._state.save_guard.watch(self.state))
-        return super().__getstate__() | own
+        return super().__getstate__() | {"_part_of_model": bool(self._state.wrapper)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = dict(state)
         groups, entries = own.pop("param_groups"), own.pop("state")
+        entries.update(save_guard.unpacked(entries))
         self._state = OptimizerState(groups, entries, Sharding(), own.pop("_part_of_model", False))
         super().__setstate__(own)
         self.defaults = LATER_OPTIONS | self.defaults
-        self.state.update({k: dict(v) for k, v in self.state.items() if type(v) is ShardOfState})
         for group in self.param_groups:
             group.update(upgraded(group))
 
@@ -238,7 +244,11 @@ class Mars(Optimizer):
         # get_state_dict fakes a step with lr=0 on an empty state, only to have the state made.
         might_be_fake = lr == 0 if getattr(lr, "is_cpu", True) else not self.state
         if might_be_fake and introspection.calling_module(introspection.STATE_DICT_HELPERS):
-            self._create_state(for_dcp=True)
+            state.create_entries()
+            # With flatten_optimizer_state_dict, set_state_dict demands the live groups' keys, which
+            # older checkpoints lack. Whichever helper this is calls us again, and gets them back.
+            for group in self.param_groups:
+                drop_later_defaults(group)
             return None
         state.before_step()
         self._complete_groups()
@@ -253,7 +263,8 @@ class Mars(Optimizer):
                     raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
                 (step := state.make_step(plan, settings, self._scaling())).finish(state)
                 self._report_overflow(step)
-            state.sharding.after_step(self.state)
+                state.skip_limit.count(step)
+            state.after_step()
             return loss
 
     def _scaling(self) -> Scaling:
@@ -273,12 +284,6 @@ class Mars(Optimizer):
             for name, default in LATER_OPTIONS.items():
                 group.setdefault(name, default)
 
-    def _create_state(self, for_dcp: bool) -> None:
-        self._state.create_entries()
-        # With flatten_optimizer_state_dict, set_state_dict demands the keys of the live groups.
-        for live in self.param_groups if for_dcp else ():
-            drop_later_defaults(live)
-
     def state_dict(self) -> dict[str, Any]:
         """Returns the state as torch does, with an entry for every trainable parameter.
 
@@ -293,8 +298,6 @@ class Mars(Optimizer):
         # torch.distributed.checkpoint needs the same form on every rank.
         if self._state.consolidated and not caller:
             stored["state"] = {key: copy(entry) for key, entry in self._state.consolidated.items()}
-        elif "state" in stored:  # a hook may have taken it out
-            stored["state"] = self._state.save_guard.watch(stored["state"])
         return stored
 
     def shard_state_dict(self) -> dict[str, Any]:
@@ -303,11 +306,15 @@ class Mars(Optimizer):
         Example:
             >>> torch.save(opt.shard_state_dict(), f"optimizer-{rank}.pt")
         """
-        return self._local_state_dict(for_dcp=False)
+        stored = self._local_state_dict(for_dcp=False)
+        if "state" in stored:  # a hook may have taken it out
+            stored["state"] = private.map_tensors(save_guard.unwatched, stored["state"])
+        return stored
 
     def _local_state_dict(self, for_dcp: bool) -> dict[str, Any]:
         self._state.sharding.before_access("state_dict")
-        self._create_state(for_dcp)
+        self._complete_groups()
+        self._state.create_entries()
         self._state.is_aliased, params = True, self._state.params()
         for param in set(self.state) - set(params):
             if isinstance(param, Tensor):  # replaced in its group, as accelerate does for FSDP2
@@ -337,11 +344,13 @@ class Mars(Optimizer):
         """
         self._state.reshard()
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
-        stored = write.gather_state(self.shard_state_dict(), keep)
+        stored = write.gather_state(self._local_state_dict(for_dcp=False), keep)
         return stored if keep else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads state and options. On an error, on any rank, nothing changes.
+        """Loads state and options. After an error, nothing has changed.
+
+        Call it on every rank. Only a shard in the present layout needs no other rank.
 
         Args:
             state_dict: ours, timm's, ZeRO's, or that of torch's Adam, AdamW, Adamax or Muon. If
@@ -356,6 +365,13 @@ class Mars(Optimizer):
             stored = hook(self, stored) or stored
 
         state = self._state
+        if "state" in stored:
+            stored["state"] = save_guard.unpacked(stored["state"])
+        # A shard loads on its rank alone, as torchft needs. The next step compares the ranks.
+        shards = [
+            value for value in private.leaves(stored.get("state")) if isinstance(value, DTensor)
+        ]
+        is_local = bool(shards) and state.sharding.is_in_this_layout(shards[0])
 
         def load() -> tuple[list[dict[str, Any]], dict[Any, Any]]:
             live, theirs = read.arranged(state.groups, stored)
@@ -365,9 +381,11 @@ class Mars(Optimizer):
 
         with torch.inference_mode(False), torch.no_grad():
             groups, entries = check_ranks_agree(
-                state.process_groups(), load, read.describe, "the state", state.params()
-            )
+                [] if is_local else state.process_groups(),
+                load, read.describe, "the state", state.params(),
+            )  # fmt: skip
         state.sharding.before_load()
+        state.sharding.step_check.has_loaded |= is_local
         state.drop_plan()
         self.state, state.consolidated = defaultdict(dict, entries), {}
         for live, group in zip(self.param_groups, groups):

@@ -1,5 +1,6 @@
 """The one owner of an optimizer's groups and state. Mars and DDP's hook share it."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,19 +11,30 @@ from torch import Tensor, nn
 from dist_mars.algorithm.state import QUANTIZED_DTYPES
 from dist_mars.compat import private
 from dist_mars.engine import summary
+from dist_mars.engine.comm import LOCAL
 from dist_mars.engine.plan import State, StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
+from dist_mars.engine.skip_limit import SkipLimit
 from dist_mars.engine.step import Scaling, Step
+from dist_mars.mesh import ddp_modules, save_guard
 from dist_mars.mesh.comm import comm_of
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.options import as_floats, check_no_global_options, read_options
 from dist_mars.primitives.upload import check_not_capturing
 from dist_mars.state_dict import convert
-from dist_mars.state_dict.write import SaveGuard
 
 # These concern a step as a whole, so all groups must agree on them.
 STEP_OPTIONS = ("max_grad_norm", "exact", "differentiable")
+UNFROZEN = (
+    "{!r} was frozen when for_model was called, so it is in no group, and would never train. Add "
+    "it with add_param_group. Under DDP, also wrap the model in a new DistributedDataParallel, and "
+    "call register_ddp again if you use it."
+)
+LOCAL_PARAMETER = (
+    "DDP ignores {!r}, so the ranks' gradient norms differ, and clipping by them would let the "
+    "shared weights drift apart. Pass max_grad_norm=None, and clip by a norm that all ranks share."
+)
 
 
 class OptimizerState:
@@ -35,7 +47,9 @@ class OptimizerState:
         self.wrapper = wrapper  # the one of torch's that gave us a part of the model, if any
         self.given: set[str] = set()  # the options that the user chose and did not leave to us
         self.plan: StepPlan | None = None
-        self.save_guard = SaveGuard()
+        self.skip_limit = SkipLimit()
+        self.left_out = weakref.WeakValueDictionary[str, Tensor]()  # by for_model, as frozen
+        self._unaveraged: str | None = None  # a parameter that DDP ignores
         self.consolidated: dict[Any, Any] = {}  # full tensors, until the state next changes
         self.is_aliased = False  # by a state dict, which an asynchronous save may be reading
         self.grad_norm: Tensor | None = None
@@ -99,6 +113,7 @@ class OptimizerState:
         if plan and plan.is_valid(params, positions, self.entries, settings):
             return plan, settings
         self.check(params)
+        self._unaveraged = ddp_modules.find_ignored([params[i] for i in positions])
         del plan
         self.drop_plan()  # frees the old buffers before new ones are made
         self.reshard()
@@ -120,9 +135,24 @@ class OptimizerState:
             self.set_sharding(sharding)
 
     def make_step(self, plan: StepPlan, settings: Settings, scaling: Scaling) -> Step:
-        error, device = self.save_guard.take_error(), plan.params[0].device
+        if self._unaveraged and settings.max_grad_norm is not None:
+            raise ValueError(LOCAL_PARAMETER.format(self._unaveraged))
+        error = save_guard.take_error() if plan.comm is not LOCAL else None
+        error, device = error or self._find_unfrozen(), plan.params[0].device
         scaling = Scaling(*(None if t is None else t.to(device).reshape(()) for t in scaling))
         return self.sharding.make_step(plan, settings, scaling, self.params(), self.entries, error)
+
+    def _find_unfrozen(self) -> str | None:
+        """Returns an error if a tensor that for_model left out has begun to get gradients."""
+        found = {p: n for n, p in self.left_out.items() if p.requires_grad and p.grad is not None}
+        for param in self.params() if found else ():
+            if param in found:
+                del self.left_out[found.pop(param)]
+        return UNFROZEN.format(next(iter(found.values()))) if found else None
+
+    def after_step(self) -> None:
+        self.sharding.after_step(self.entries)
+        self.skip_limit.check()
 
     def set_sharding(self, sharding: Sharding) -> None:
         self.drop_plan()

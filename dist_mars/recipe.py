@@ -23,10 +23,16 @@ def arguments(
     mars_type, given = checked({"mars_type": mars_type})["mars_type"], checked(options)
     defaults = COMMON | PLAIN_ADAMW | {"weight_decay_1d": 0.0} | given
     defaults["gamma"] = PLAIN_ADAMW["gamma"]
-    groups = merge_into_groups(
-        (choice, _merge_options(choice, mars_type, given))
-        for choice in choices(model, mars_type, overrides)
-    )
+    chosen = list(choices(model, mars_type, overrides))
+    unknown = [choice for choice in chosen if choice.unknown and not is_elementwise(mars_type)]
+    if 2 * sum(c.param.numel() for c in unknown) > sum(p.numel() for p in model.parameters()):
+        names = ", ".join(f"{c.name} {tuple(c.param.shape)}" for c in unknown[:4])
+        raise ValueError(
+            f"most of the weights are in bare tensors that for_model cannot classify: {names}. "
+            f'Choose their rule, as in overrides={{"{unknown[0].name}": {{"mars_type": '
+            f'"{mars_type}", "stacked": True}}}} for a batch of matrices, or "adamw" for a table.'
+        )
+    groups = merge_into_groups((c, _merge_options(c, mars_type, given)) for c in chosen)
     if "keep_last_grad" not in given:
         groups = [{"keep_last_grad": needs_last_grad(defaults | g)} | g for g in groups]
     return {"params": groups, **options, **defaults}

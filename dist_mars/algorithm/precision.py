@@ -33,8 +33,9 @@ def master_weight(weight: Tensor, remainder: Tensor | None) -> Tensor:
         # A remainder that does not round away belongs to a weight that has been replaced.
         master = weight.float() + remainder
         return torch.where(master.half() == weight, master, weight.float())
-    # A negative remainder under a weight that was set to zero would wrap round to NaN.
-    return float_of(bits_of(weight.float()) + remainder.int() * (weight != 0))
+    # Under a weight that was set to zero or infinity, an old remainder could make a NaN.
+    p = weight.float()
+    return float_of(bits_of(p) + remainder.int() * (p + p != p))
 
 
 def split_weight(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

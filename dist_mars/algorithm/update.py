@@ -122,7 +122,7 @@ def move_along(
 
 def _move(weight: Tensor, state: State, rule: Rule, u: Tensor, used: Tensor | None) -> None:
     p = _master(weight, state)
-    decay = rule.decay * p
+    decay = rule.decay * p.nan_to_num(0.0, 0.0, 0.0)  # an infinite weight stays so
     if rule.cautious_decay:
         decay = decay * (u * p >= 0)
     store_weight(weight, state, p - rule.lr * (u + decay), used)

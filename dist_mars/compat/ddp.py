@@ -43,6 +43,18 @@ def parameters(ddp: DistributedDataParallel) -> list[Tensor]:
     return [p for p in ddp._module_parameters if p.requires_grad]
 
 
+def ignored_parameters(ddp: DistributedDataParallel) -> list[tuple[str, Tensor]]:
+    """Returns the named parameters whose gradients `ddp` was told not to average."""
+    delayed, named = set(ddp._delay_all_reduce_params), ddp.module.named_parameters()
+    return [(n, p) for n, p in named if n in ddp.parameters_to_ignore and p not in delayed]
+
+
+def register_hook(ddp: DistributedDataParallel, state: object, hook: Callable) -> None:
+    """Registers a comm hook that stays out of `ddp`'s copies and pickles, which cannot run it."""
+    ddp.register_comm_hook(state, hook)
+    ddp._comm_hooks.pop()
+
+
 def bypasses_hook(ddp: DistributedDataParallel) -> bool:
     return bool(ddp._delay_all_reduce_params) or ddp.skip_all_reduce_unused_params
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 # Wrappers that give each optimizer a part of the model. If none is found, max_grad_norm and exact
@@ -25,7 +26,9 @@ DDP_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 # get_state_dict and its like, which fake a step to create state, and send state in collectives.
 STATE_DICT_HELPERS = "torch.distributed.checkpoint.state_dict"
 # What takes a shard of the state in order to store all shards, or to send it to another rank.
-TRANSFERS = "torch.distributed.checkpoint", "torch.distributed.distributed_c10d"
+TRANSFERS = "torch.distributed.checkpoint", "torch.distributed.distributed_c10d", "torchft"
+# They build an optimizer's groups by weight decay alone.
+FACTORIES = "transformers.trainer", "timm.optim"
 
 # By parameter, its strides when DDP last wrapped it, if they were dense but not contiguous.
 STRIDES_IN_DDP = WeakIdKeyDictionary()
@@ -40,13 +43,20 @@ def _frames() -> Iterator[FrameType]:
 def calling_module(*prefixes: str) -> str:
     """Returns the name of the nearest calling module that starts with a prefix, or ""."""
     names = (frame.f_globals.get("__name__", "") for frame in _frames())
-    return next((name for name in names if name.startswith(prefixes)), "")
+    return next((name for name in names if f"{name}.".startswith(prefixes)), "")
 
 
 def calling_instance(cls: type) -> Any:
     """Returns the nearest `cls` whose method is calling, or None."""
     owners = (frame.f_locals.get("self") for frame in _frames())
     return next((owner for owner in owners if isinstance(owner, cls)), None)
+
+
+def calling_model(*prefixes: str) -> nn.Module | None:
+    """Returns a model that a calling function has at hand, if its module starts with a prefix."""
+    frames = (f for f in _frames() if f.f_globals.get("__name__", "").startswith(prefixes))
+    found = (value for frame in frames for value in frame.f_locals.values())
+    return next((value for value in found if isinstance(value, nn.Module)), None)
 
 
 def caller_variable(function: str, name: str) -> Any:

@@ -160,13 +160,10 @@ def is_tracing() -> bool:
     return proxy is not None or pre_dispatch > 0 or torch.jit.is_tracing()
 
 
-def register_dict_class(cls: type, attribute: str) -> None:
-    """Lets tree_map and its like look inside a dict subclass, which takes `attribute` second."""
-    torch.utils._pytree.register_pytree_node(
-        cls,
-        lambda tree: (list(tree.values()), (list(tree), getattr(tree, attribute))),
-        lambda values, context: cls(zip(context[0], values), context[1]),
-    )
+def storage_users(tensor: Tensor) -> tuple[int, int]:
+    """Returns an id of `tensor`'s storage, and how many tensors and storages refer to that."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1  # less `storage`
 
 
 def version(tensor: Tensor) -> int:

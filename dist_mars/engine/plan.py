@@ -40,7 +40,7 @@ class StepPlan:
         comm: StepComm = LOCAL,
         on_expiry: Callable[["StepPlan"], None] | None = None,
     ) -> None:
-        self.positions, self.shards, self.comm = positions, shards, comm
+        self.positions, self.groups, self.shards, self.comm = positions, groups, shards, comm
         self.params = [shard.param for shard in shards]
         self.tensors: list[Operands] = []
         self._structure = settings.structure()

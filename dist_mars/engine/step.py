@@ -56,6 +56,7 @@ class Step:
     sums: Tensor = field(init=False)
     wait_for_sums: Callable[[], None] = field(init=False, default_factory=lambda: lambda: None)
     kept: Tensor | None = field(init=False, default=None)  # false for what is skipped
+    has_skipped: Tensor | None = field(init=False, default=None)  # any tensor, in any bucket
     _phases_done: int = field(init=False, default=0)
 
     @property
@@ -88,7 +89,8 @@ class Step:
         statistics.grad_norm = global_norm(self.sums.detach(), self.scaling.loss_scale).float()
         if kept := [step.kept.view(-1).to(device) for step in steps if step.kept is not None]:
             statistics._skipped = statistics._skipped.to(device, non_blocking=self.sums.is_cuda)
-            statistics._skipped += ~torch.cat(kept).all()  # in place, so a CUDA graph counts on
+            self.has_skipped = ~torch.cat(kept).all()
+            statistics._skipped += self.has_skipped  # in place, so a CUDA graph counts on
 
     def _bind(self) -> None:
         rules = self.settings.rules

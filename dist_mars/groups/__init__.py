@@ -1,5 +1,6 @@
 """Builds parameter groups from a model: each tensor's rule, decay and fused-weight splits."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -7,13 +8,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, jit, nn
 
 from dist_mars.algorithm.preconditioners import is_elementwise
-from dist_mars.groups.layout import is_stack, is_transposed, layout_of
+from dist_mars.groups.layout import is_bank, is_stack, is_transposed, layout_of
 from dist_mars.groups.param_info import ParamInfo, unwrap, walk_params
-from dist_mars.groups.roles import hidden_matrices, is_embedding_or_vector
+from dist_mars.groups.roles import hidden_matrices, is_embedding_or_vector, is_unknown
 from dist_mars.options import checked
 
 Overrides = Mapping[str, Mapping[str, Any]]
 
+# Keys of a group that schedulers and loggers read. Any other unknown key is taken for a typo.
+_FOR_SCHEDULERS = re.compile(r"\w+_(scale|mult?|multiplier|lr|momentum)|name")
 _ADAMW: dict[str, Any] = {"mars_type": "adamw"}
 # None makes 1-D tensors follow the group's decay, whatever the constructor was given.
 _NO_DECAY: dict[str, Any] = _ADAMW | {"weight_decay": 0.0, "weight_decay_1d": None}
@@ -25,6 +28,7 @@ class Choice(NamedTuple):
     name: str
     param: Tensor
     hidden: bool
+    unknown: bool  # a bare tensor that gets AdamW only because nothing says what it is
     transposed: bool
     options: dict[str, Any]
     override: dict[str, Any]
@@ -79,7 +83,10 @@ def choices(model: nn.Module, mars_type: str, overrides: Overrides | None) -> It
     chosen = _match_overrides(infos, overrides or {})
     stacks = {p.param for p in infos if chosen.get(p.param, {}).get("stacked", is_stack(p))}
     undecayed = {p.param for p in infos if is_embedding_or_vector(p)}
-    matrices = hidden_matrices(model, infos, stacks)
+    # A bank holds the matrices of many blocks, and so lies outside them.
+    matrices = hidden_matrices(model, infos, stacks) | (
+        {p.param for p in infos if is_bank(p)} & stacks
+    )
 
     first: dict[Tensor, ParamInfo] = {}
     for info in infos:
@@ -91,7 +98,21 @@ def choices(model: nn.Module, mars_type: str, overrides: Overrides | None) -> It
         if not is_elementwise((options | override)["mars_type"]):
             options = layout_of(info, param in stacks) | options
         transposed = param.ndim > 1 and is_transposed(info)
-        yield Choice(info.name, param, is_hidden, transposed, options, override)
+        unknown = not is_hidden and "mars_type" not in override and is_unknown(info)
+        yield Choice(info.name, param, is_hidden, unknown, transposed, options, override)
+
+
+def check_only_hidden(model: nn.Module, groups: list[dict[str, Any]], cls: str) -> None:
+    """Raises if a matrix type has an embedding or a head of `model`."""
+    rules = {param: group["mars_type"] for group in groups for param in group["params"]}
+    for choice in choices(model, "muon", None):
+        rule = rules.get(choice.param, "adamw")
+        if choice.param.ndim > 1 and not choice.hidden and not is_elementwise(rule):
+            raise ValueError(
+                f"mars_type={rule!r} would orthogonalise {choice.name}, which is no hidden matrix: "
+                f"these groups only tell weight decay apart. Use {cls}.for_model(model, lr), or "
+                "give the Hugging Face Trainer dist_mars.integrations.huggingface.MarsRecipe."
+            )
 
 
 def _match_overrides(infos: list[ParamInfo], overrides: Overrides) -> dict[Tensor, dict[str, Any]]:
@@ -99,7 +120,7 @@ def _match_overrides(infos: list[ParamInfo], overrides: Overrides) -> dict[Tenso
     for pattern, given in overrides.items():
         if not isinstance(given, Mapping):
             raise TypeError(f"the override {pattern!r} must be a dict of options, not {given!r}")
-        options = checked(given)
+        options = checked(given) | {k: v for k, v in given.items() if _FOR_SCHEDULERS.fullmatch(k)}
         if unknown := [name for name in given if name not in options]:
             raise ValueError(f"the override {pattern!r} sets {unknown[0]!r}, which is no option")
         matched = [p.param for p in infos if fnmatchcase(p.name, pattern)]

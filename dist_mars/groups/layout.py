@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from dist_mars.groups.param_info import ParamInfo, is_a
+from dist_mars.groups.roles import is_embedding_or_vector
 
 _EXPERTS = re.compile(r"[Ee]xpert|Mo[Ee]|MOE|(\b|_)moe")
+_BANK = re.compile(r"bank|proj|qkv|attn|mlp|ffn|fc|matri|weight|(^|_)w[a-z]?\d*(_|$)", re.I)
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "proj", "c_proj", "wo", "o", "out", "to_out", "dense")
 
 
@@ -18,7 +20,18 @@ def is_stack(info: ParamInfo) -> bool:
         info.label in ("gate_up_proj", "down_proj")
         or bool(_EXPERTS.search(f"{info.name} {type(info.module).__name__}"))
         or getattr(info.module, "num_experts", None) == info.param.shape[0]
+        or is_bank(info)
     )
+
+
+def is_bank(info: ParamInfo) -> bool:
+    """Returns whether a bare tensor holds several layers' matrices, as (count, out, in)."""
+    if info.param.ndim != 3 or not info.is_bare or is_embedding_or_vector(info):
+        return False
+    count, *sides = info.param.shape
+    is_named = _BANK.search(info.label) and not re.search("conv|filter", info.name, re.I)
+    # A filter of (out, in, width) has a short last side, and seldom more inputs than outputs.
+    return bool(is_named) and min(sides) >= 16 and 1 < count <= max(sides)
 
 
 def layout_of(info: ParamInfo, stacked: bool) -> dict[str, Any]:

@@ -37,6 +37,13 @@ def is_embedding_or_vector(info: ParamInfo) -> bool:
     return has_layers and info.param.ndim == 2 and is_unnamed
 
 
+def is_unknown(info: ParamInfo) -> bool:
+    """Returns whether nothing says what a bare tensor is, if it is no hidden matrix."""
+    is_named = _EMBEDDING.search(info.label) or _HEAD.fullmatch(info.label) or _is_in_head(info)
+    is_layer = info.is_conv or is_a(info.module, "(Norm|Embedding)$")
+    return info.is_bare and not (is_named or is_layer or is_vector(info.param))
+
+
 def hidden_matrices(model: nn.Module, infos: list[ParamInfo], stacks: set[Tensor]) -> set[Tensor]:
     """Returns the matrices in the repeated blocks or, without blocks, those of inner layers."""
     weights = [p for p in infos if not is_embedding_or_vector(p)]

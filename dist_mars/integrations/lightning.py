@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_mars.compat import private
 from dist_mars.docstrings import documented
 from dist_mars.integrations import common
-from dist_mars.sharding.ddp import modules
+from dist_mars.mesh import ddp_modules
 from dist_mars.sharding.optimizer import ShardedMars
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -104,7 +104,7 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
         """Wraps the precision plugin's calls, since no callback runs after the module's hooks."""
         plugin, owners = trainer.precision_plugin, [trainer.lightning_module, *trainer.callbacks]
         hooks = common.overridden(GRADIENT_HOOKS, owners, ddp)
-        averaged = set(map(id, modules.averaged_by(ddp)))
+        averaged = set(map(id, ddp_modules.averaged_by(ddp)))
 
         @contextmanager
         def before_step() -> Iterator[None]:

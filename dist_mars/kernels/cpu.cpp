@@ -151,7 +151,7 @@ struct Kernel {
     }
 
     static INLINE V moved(const Factors<T>& f, V p, V u) {
-        V decay = f.decay * p;
+        V decay = p - p == 0 ? f.decay * p : V{};  // an infinite weight stays so
         if (f.cautious_decay) decay = u * p >= 0 ? decay : V{};
         return p - f.lr * (u + decay);
     }

@@ -140,7 +140,7 @@ INLINE V load_master(const void* weight, const void* remainder, int64_t i, int n
     V p = load<V, D>(weight, i, n);
     if constexpr (D == BF16) {
         SignedWords low = (SignedWords)read16(remainder, i, n) >> 16;
-        return p != 0 ? (Floats)((Words)p + (Words)low) : p;
+        return p + p != p ? (Floats)((Words)p + (Words)low) : p;
     } else if constexpr (D == F16) {
         Floats master = p + read<Floats>(remainder, i, n);
         return from_f16(to_f16(master)) == p ? master : p;

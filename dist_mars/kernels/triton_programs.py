@@ -224,7 +224,7 @@ def _move_constants(rule, real: tl.constexpr):
 
 @triton.jit
 def _descend(p, u, lr, decay, decay_against):
-    return p - lr * (u + tl.where(u * p < 0, decay_against, decay) * p)
+    return p - lr * (u + tl.where(u * p < 0, decay_against, decay) * tl.where(p - p == 0, p, 0.0))
 
 
 @triton.jit

@@ -160,7 +160,7 @@ def load_master(entry, at, mask, W: tl.constexpr, ACCESS: tl.constexpr):
     p = load(tl.load(entry + WEIGHT), at, mask, W, ACCESS)
     if W == BF16:
         low = read(tl.load(entry + REMAINDER), at, mask, tl.int16, ACCESS).to(tl.int32)
-        p = float_of(bits_of(p) + tl.where(p != 0, low, 0))
+        p = float_of(bits_of(p) + tl.where(p + p != p, low, 0))
     if W == F16:
         master = p + read(tl.load(entry + REMAINDER), at, mask, tl.float32, ACCESS)
         p = tl.where(master.to(tl.float16).to(tl.float32) == p, master, p)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_t
 from dist_mars.comm.layout import shard_range
 from dist_mars.compat import private
 from dist_mars.engine.shard import NOT_A_SHARD, Shard
+from dist_mars.mesh import save_guard
 from dist_mars.primitives.blocks import splits_a_block
 
 
@@ -40,7 +41,7 @@ class DTensorShard(Shard):
         self, param: Tensor, weight: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
     ) -> None:
         super().__init__(param, weight)
-        self.mesh = mesh
+        self.mesh = save_guard.watched(mesh)
         self.placements = tuple(placements)
 
     @classmethod

@@ -18,6 +18,7 @@ from dist_mars.engine.summary import traffic_text
 from dist_mars.kernels.dispatch import SPARSE
 from dist_mars.mesh.replica_sync import ReplicaSync
 from dist_mars.mesh.shard import DTensorShard
+from dist_mars.mesh.step_check import StepCheck
 
 
 class Sharding:
@@ -27,13 +28,13 @@ class Sharding:
     """
 
     def __init__(self) -> None:
-        self.traffic = Traffic()
+        self.traffic, self.step_check = Traffic(), StepCheck()
         self.replica_syncs: list[ReplicaSync] = []
 
     def process_groups(self, params: Sequence[Tensor]) -> list[dist.ProcessGroup]:
         """Returns the groups that the state is spread over."""
-        meshes = [param.device_mesh for param in params if isinstance(param, DTensor)]
-        return list({group: None for mesh in meshes for group in mesh.get_all_groups()})
+        meshes = {id(p.device_mesh): p.device_mesh for p in params if isinstance(p, DTensor)}
+        return list({group: None for mesh in meshes.values() for group in mesh.get_all_groups()})
 
     def check(self, params: Sequence[Tensor], differentiable: bool) -> None:
         """Raises ValueError for parameters that cannot be stepped this way."""
@@ -53,16 +54,21 @@ class Sharding:
         """Returns this rank's shard. `quantized` asks not to split a block of 8-bit state."""
         return DTensorShard.of(param) if isinstance(param, DTensor) else Shard(param, param)
 
+    def is_in_this_layout(self, stored: DTensor) -> bool:
+        """Returns whether a stored shard can be loaded, or refused, without the other ranks."""
+        return True
+
     def make_step(
         self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
         state: State, error: str | None,
     ) -> Step:  # fmt: skip
         """Returns the step on this rank's shards of `.grad`, or raises `error`."""
-        if error:
-            raise RuntimeError(error)
         grads = [param.grad for param in plan.params]
         if plan.comm is not LOCAL:
+            self.step_check(self.process_groups(plan.params), plan, settings, error)
             grads = list(map(local_grad, grads, plan.shards))
+        elif error:
+            raise RuntimeError(error)
         return Step(plan.kernels, grads, settings, plan.comm, scaling)
 
     def after_step(self, state: State) -> None:

@@ -43,7 +43,7 @@ class ShardedMars(Mars, Joinable):
 
     Example:
         >>> opt = ShardedMars.for_model(ddp, lr=0.016)
-        >>> opt.register_ddp(ddp, overlap_gather=True, compress=True)
+        >>> opt.register_ddp(ddp, compress=True)
     """
 
     _given_group: dist.ProcessGroup | None = None
@@ -108,7 +108,7 @@ class ShardedMars(Mars, Joinable):
             {flags}
 
         Example:
-            >>> ShardedMars(ddp.parameters()).register_ddp(ddp, overlap_gather=True)
+            >>> ShardedMars(ddp.parameters()).register_ddp(ddp, compress=True)
         """
         if not isinstance(ddp, DistributedDataParallel):
             raise TypeError(f"register_ddp takes a DistributedDataParallel, not {type(ddp)}")
@@ -175,12 +175,11 @@ class ShardedMars(Mars, Joinable):
             sharding.reducer.grads.gather()
 
     def wait_for_weights(self) -> None:
-        """Waits for overlap_gather. Call it before you read a weight through an earlier alias.
+        """Waits for overlap_gather. Call it before code reads a weight behind torch's back.
 
         Example:
-            >>> weights = ddp.state_dict()
             >>> opt.step()
-            >>> opt.wait_for_weights()  # `weights` is now up to date
+            >>> opt.wait_for_weights()  # before you replay a CUDA graph, say
         """
         if isinstance(self._state.sharding, HookSharding):
             self._state.sharding.wait_for_params()

@@ -1,5 +1,6 @@
 """Distributes a model and its optimizer over the ranks, in the way that `strategy` names."""
 
+import math
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -54,6 +55,9 @@ class Strategy:
         # MARS clips and skips inside its step, unless ZeRO shows it only some of the tensors.
         first = self.optimizers[0]
         self.mars = first if isinstance(first, (Mars, ShardedMars)) else None
+        for optimizer in self.local_optimizers:
+            if isinstance(optimizer, Mars):
+                optimizer._state.skip_limit.limit = math.inf  # the trainer has its own
         if isinstance(first, ShardedMars) and self.name != "sharded":
             first.register_ddp(
                 self.wrapped,

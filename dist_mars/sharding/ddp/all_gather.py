@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise
@@ -61,6 +62,7 @@ class OverlappedGather:
         # The other ranks need our shards. Unlike atexit, this also runs as a forked process ends.
         self._at_exit = Finalize(self, _wait_at_exit, (self._pending,), exitpriority=0)
         self.why_off = ""  # why step() waits after all. Ranks may differ in it
+        self.saw_alias = False  # in the last step, which then waited
         if not self._pending.can_make_compiled_code_wait:
             self.turn_off("this release of torch gives no way to make compiled code wait")
 
@@ -78,6 +80,7 @@ class OverlappedGather:
         if timeout != private.timeout_of(self._group, self._device):
             self._group.set_timeout(timeout)
         _tell_autograd(buckets)
+        self.saw_alias = _is_aliased(buckets)
         gathers = _one_by_one(buckets)
         waits: list[Callable[[], None]]
         if self._stream:
@@ -93,7 +96,7 @@ class OverlappedGather:
                 "the model is compiled whole, or its forward was replaced, so it needs every "
                 "weight before it starts. Compile its blocks instead, or use functools.wraps."
             )
-        if self.why_off:  # maybe on this rank alone, so the weights still travel the same way
+        if self.why_off or self.saw_alias:  # maybe on one rank alone, so nothing else changes
             self.wait()
 
     def wait(self) -> None:
@@ -103,6 +106,13 @@ class OverlappedGather:
         """Undoes what it did to the process. The thread ends when its last user drops it."""
         self._at_exit.cancel()
         self._pending.close()
+
+
+def _is_aliased(buckets: Sequence[Bucket]) -> bool:
+    """Returns whether another tensor shares a weight's memory, and could read it unseen."""
+    storages = Counter(private.storage_users(p) for bucket in buckets for p in bucket.params)
+    # Each parameter counts, and so does its bucket's alias of it.
+    return any(users > 2 * params for (_, users), params in storages.items())
 
 
 def _gather_next(gathers: Iterator[None]) -> None:

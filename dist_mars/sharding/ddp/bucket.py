@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -21,8 +22,7 @@ class Bucket:
         self.indices = sorted(shards, key=lambda i: shards[i].spec.padded_numel % ALIGNMENT > 0)
         self.shards = [shards[i] for i in self.indices]
         self.params = [shard.param for shard in self.shards]
-        # Unlike detach(), `.data` has its own version, so a late write spoils no saved weight.
-        self.param_data = [param.data for param in self.params]
+        self.param_data = list(map(_alias, self.params))
         self.layout = layout = BufferLayout([shard.spec for shard in self.shards])
         counters = {i: state[p]["step"].detach() for i, p in zip(self.indices, self.params)}
         self.reduce_scatter, self.all_reduce, self.gather_params, self.gather_exact, in_place = (
@@ -30,9 +30,12 @@ class Bucket:
         )
         # The step updates this copy of the shards, and the all-gather writes the model.
         self.weights, self._from_model = layout.zeros(0 if in_place else layout.numel), Copies()
-        for i, weight in enumerate(() if in_place else layout.split(self.weights)):
-            shard = self.shards[i]
-            self._from_model.add(weight, shard.weight, shard.spec)
+        copies = [] if in_place else layout.split(self.weights)
+        for i, (shard, data) in enumerate(zip(self.shards, self.param_data)):
+            weight = shard.spec.shard(data)
+            if copies:
+                self._from_model.add(copies[i], weight, shard.spec)
+                weight = copies[i]
             self.shards[i] = ParamShard(shard.param, shard.topology, shard.spec, weight)
 
     @cached_property
@@ -46,3 +49,16 @@ class Bucket:
 
     def copy_from_model(self) -> None:
         self._from_model.run()
+
+
+def _alias(param: Tensor) -> Tensor:
+    """Returns a tensor on `param`'s memory, with a version and a storage of its own.
+
+    So a late write spoils no weight that autograd has saved, and all our views together count as
+    one user of the parameter's storage.
+    """
+    data = param.data
+    if type(data) is not Tensor or data.is_meta:
+        return data
+    storage: Any = data.untyped_storage()[:]
+    return data.new_empty(0).set_(storage, data.storage_offset(), data.shape, data.stride())

@@ -7,9 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_mars.comm.agreement import gather_objects
 from dist_mars.compat import ddp as ddp_compat
-from dist_mars.sharding.ddp import modules
+from dist_mars.mesh import ddp_modules
 
 UNEVEN_INPUTS = (
     "ShardedMars cannot take uneven inputs under Join: a rank that has run out would stop "
@@ -21,41 +20,19 @@ NOT_REDUCED = (
     "no_sync, call step() once for it, call zero_grad() after one that raised, and "
     "after unfreezing or adding parameters, build a new DDP and call register_ddp with it."
 )
-SOME_RANKS = (
-    "only some ranks asked for what takes all of them: gather_grads(), full_tensor(), or a norm of "
-    "a sharded .grad, other than its 2-norm after backward or a clip by norm. Ask on every rank, "
-    "or use register_ddp(ddp, shard_grads=False)."
-)
-
-
-def check_in(
-    device: torch.device,
-    group: dist.ProcessGroup,
-    error: str | None = None,
-    reading: bool = False,
-    vote: bool = False,
-) -> bool:
-    """Raises `error`, or returns `vote`. CPU ranks first share both, which would stall a GPU.
-
-    They also raise if some have come for `reading` a full gradient, and others to step.
-    """
-    if device.type == "cpu":
-        counts = torch.tensor([error is not None, reading, vote], dtype=torch.int32, device=device)
-        dist.all_reduce(counts, group=group)
-        errors, readers, vote = counts.tolist()
-        if errors:
-            rank, first = next(r for r in gather_objects(error, [group], []).items() if r[1])
-            error = error or f"on rank {rank}: {first}"
-        elif 0 < readers < group.size():
-            error = SOME_RANKS
-    if error:
-        raise RuntimeError(error)
-    return bool(vote)
 
 
 def refuse_uneven_inputs(ddp: DistributedDataParallel) -> None:
     if ddp_compat.takes_uneven_inputs(ddp):
         raise RuntimeError(UNEVEN_INPUTS)
+
+
+def refuse_manual_finalization(ddp: DistributedDataParallel) -> None:
+    if getattr(ddp, "require_manual_backward_finalization", False):
+        raise ValueError(
+            "register_ddp cannot be used with require_manual_backward_finalization, since DDP "
+            "would then overwrite the mean gradients. Turn that off, or call unregister_ddp()."
+        )
 
 
 def check_ranks(ddp: DistributedDataParallel, group: dist.ProcessGroup, same: bool) -> None:
@@ -69,6 +46,9 @@ def check_ranks(ddp: DistributedDataParallel, group: dist.ProcessGroup, same: bo
 
 
 def check_for_hook(ddp: DistributedDataParallel, params: Sequence[Tensor]) -> None:
+    refuse_manual_finalization(ddp)
+    ddp_modules.note(ddp, ddp.module)  # a copy of a DDP was never built
+    ddp_modules.check_strides(ddp)
     if ddp_compat.bypasses_hook(ddp):
         raise ValueError(
             "register_ddp needs every gradient to reach the hook; build DDP without "
@@ -79,7 +59,7 @@ def check_for_hook(ddp: DistributedDataParallel, params: Sequence[Tensor]) -> No
             "register_ddp cannot hook into dynamo's python_reducer, which has no buckets. Leave "
             "torch._dynamo.config.optimize_ddp at its default, or do not call register_ddp."
         )
-    theirs, ours = set(modules.averaged_by(ddp)), set(params)
+    theirs, ours = set(ddp_modules.averaged_by(ddp)), set(params)
     for name, param in ddp.module.named_parameters():
         if param in theirs and param not in ours:
             raise ValueError(

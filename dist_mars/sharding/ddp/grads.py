@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dist_mars.comm.collective import Pending
 from dist_mars.compat import private
-from dist_mars.sharding.ddp import checks, modules
+from dist_mars.mesh import ddp_modules
+from dist_mars.mesh.step_check import check_all_ranks_read
 from dist_mars.sharding.ddp.bucket import Bucket
 from dist_mars.sharding.ddp.mean_grad.local import GradData, is_sharded
 from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
@@ -40,7 +41,7 @@ class Grads:
         self._hooks = [
             node.register_prehook(partial(self._on_gradient, p)) for node, p in zip(nodes, params)
         ]
-        modules.WATCHERS.add(self)
+        ddp_modules.WATCHERS.add(self)
 
     def publish(
         self,
@@ -94,7 +95,7 @@ class Grads:
         self.iteration.mark_modified()
         ours = {id(p): p.grad.local for p in self.params if isinstance(p.grad, MeanGrad)}
         if any(local.shard for local in ours.values()):
-            checks.check_in(self.params[0].device, self.iteration.group, reading=True)
+            check_all_ranks_read(self.params[0].device, self.iteration.group)
             for bucket in self._buckets:
                 _gather_bucket(bucket, [ours.get(id(param)) for param in bucket.params])
         for param in self.params:  # those that were put back after a later backward
@@ -106,9 +107,13 @@ class Grads:
                 local.set_full(_outside_buffers(local.tensor))
                 param.grad = local.tensor
 
-    def close(self) -> None:
-        self.gather()
-        modules.WATCHERS.discard(self)
+    def close(self, as_local: bool) -> None:
+        """Leaves plain gradients: the full mean, or with `as_local` any that average to it."""
+        if as_local:
+            self._before_accumulating()
+        else:
+            self.gather()
+        ddp_modules.WATCHERS.discard(self)
         for hook in self._hooks:
             hook.remove()
 

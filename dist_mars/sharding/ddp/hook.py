@@ -17,9 +17,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from dist_mars.compat import ddp as ddp_compat
 from dist_mars.compat import private
 from dist_mars.kernels.dispatch import SPARSE
+from dist_mars.mesh import ddp_modules
 from dist_mars.optimizer_state import OptimizerState
 from dist_mars.primitives.strides import as_real, is_dense
-from dist_mars.sharding.ddp import checks, modules
+from dist_mars.sharding.ddp import checks
 from dist_mars.sharding.ddp.hook_sharding import HookSharding
 from dist_mars.sharding.ddp.sharding import DdpSharding
 from dist_mars.sharding.ddp.training_state import TrainingState
@@ -51,11 +52,11 @@ class DdpHook:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.state: Any = None  # the OptimizerState that it serves, which has a HookSharding
-        self.last_active = modules.now()
+        self.last_active = ddp_modules.now()
         self._ddp: Any = weakref.proxy(ddp)  # it holds us
         self._known: dict[int, _DdpBucket] = {}  # by the buffer's id
         self._seen: dict[int, _DdpBucket] = {}  # in this backward
-        ddp.register_comm_hook(self, DdpHook.on_bucket)  # raises if it has someone else's
+        ddp_compat.register_hook(ddp, self, DdpHook.on_bucket)  # raises if it has someone else's
         _HOOKS[ddp] = weakref.ref(self)
 
     def serve(self, state: OptimizerState, sharding: HookSharding) -> None:
@@ -67,10 +68,14 @@ class DdpHook:
 
     def release(self) -> None:
         if self.state is not None:
-            self.state.sharding.close()
-            self.state.set_sharding(DdpSharding(self.state.sharding.group))
+            sharding = self.state.sharding
+            sharding.before_access("unregister_ddp")
+            shards = [sharding.shard_of(p, False) for p in sharding.reducer.params]
+            earlier = sharding.summary(shards) if sharding.traffic.last else None
+            sharding.close()
+            self.state.set_sharding(DdpSharding(sharding.group, earlier))
             self._step_hook.remove()
-        self.state, self.last_active = None, modules.now()
+        self.state, self.last_active = None, ddp_modules.now()
         self._known, self._seen = {}, {}
 
     def serves(self, optimizer: Any) -> bool:
@@ -103,6 +108,7 @@ class DdpHook:
     @torch.no_grad()  # backward(create_graph=True) leaves autograd on
     def _start(self, sharding: HookSharding) -> None:
         checks.refuse_uneven_inputs(self._ddp)
+        checks.refuse_manual_finalization(self._ddp)
         sharding.reducer.abandon()
         sharding.wait_for_params()
         if sharding.options.step_in_backward and self.state.is_aliased:
@@ -113,7 +119,7 @@ class DdpHook:
 
     def _finish(self) -> None:
         reducer, is_final = self.state.sharding.reducer, ddp_compat.buckets_are_final(self._ddp)
-        self.last_active, self._known, self._seen = modules.now(), self._seen, {}
+        self.last_active, self._known, self._seen = ddp_modules.now(), self._seen, {}
         if not is_final or ddp_compat.frees_buckets(self._ddp):
             self._known.clear()  # holding the old buffers would double their memory
             reducer.release_local_grads()
@@ -149,8 +155,13 @@ def _check_step(ref: Callable[[], DdpHook | None], optimizer: Optimizer, *_: Any
     inner = [v for key, v in vars(optimizer).items() if key not in ("state", "param_groups")]
     if any(map(hook.serves, private.leaves(inner))):  # it wraps the one that is served
         return
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    for newer in modules.live(since=hook.last_active):  # it does the averaging now
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    # After our step, plain gradients are the caller's own, as for DiLoCo's outer optimizer.
+    has_stepped = hook.state.sharding.reducer.iteration.state is TrainingState.STEPPED
+    if has_stepped and {type(p.grad) for p in params} - {type(None)} == {Tensor}:
+        return
+    stepped = set(map(id, params))
+    for newer in ddp_modules.live(since=hook.last_active):  # it does the averaging now
         stepped.difference_update(map(id, newer.parameters()))
     # get_state_dict fakes a step with lr=0 to make an optimizer's first state.
     if stepped & hook.state.sharding.hooked.keys() and (

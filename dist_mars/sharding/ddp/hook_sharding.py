@@ -1,5 +1,6 @@
 """The sharding of ShardedMars after register_ddp. It owns the reducer and the overlapped gather."""
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from dist_mars.algorithm.clip import GG, USED
 from dist_mars.comm.groups import Subgroups
 from dist_mars.comm.nodes import remote_ranks
 from dist_mars.comm.quantized import warn_of_uncompressed
@@ -17,6 +19,7 @@ from dist_mars.engine.plan import State, StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.engine.summary import traffic_text
+from dist_mars.mesh import ddp_modules
 from dist_mars.mesh.replica_sync import ReplicaSync
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.primitives.streams import SideStream
@@ -26,7 +29,8 @@ from dist_mars.sharding.ddp.collectives import CollectiveFactory
 from dist_mars.sharding.ddp.grads import Grads
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.reducer import Reducer
-from dist_mars.sharding.ddp.sharding import DdpSharding, local_grads
+from dist_mars.sharding.ddp.shard import ParamShard
+from dist_mars.sharding.ddp.sharding import DdpSharding, step_on_shards
 from dist_mars.sharding.ddp.stepping_reducer import SteppingReducer
 from dist_mars.sharding.ddp.topology import Topology, default_shard_size
 from dist_mars.sharding.ddp.training_state import Iteration
@@ -42,7 +46,7 @@ class HookSharding(DdpSharding):
         super().__init__(group)
         params = ddp_compat.parameters(ddp)
         self.options, self.hooked = options, {id(param): i for i, param in enumerate(params)}
-        self._bucket_bytes = ddp_compat.bucket_bytes(ddp)
+        self._ddp, self._bucket_bytes = weakref.ref(ddp), ddp_compat.bucket_bytes(ddp)
         stream, device = SideStream(params), params[0].device
         size = options.shard_size or 0
         self.traffic.remote = remote_ranks(group, nodes)
@@ -71,7 +75,6 @@ class HookSharding(DdpSharding):
 
     def close(self) -> None:
         """Leaves plain gradients, and undoes all that the constructor did to the process."""
-        self.before_access("unregister_ddp")
         self.reducer.close()
         if self.overlap:
             self.overlap.close()
@@ -79,6 +82,11 @@ class HookSharding(DdpSharding):
 
     def positions_to_step(self, params: Sequence[Tensor], state: State) -> list[int]:
         return [i for i, param in enumerate(params) if id(param) in self.hooked]
+
+    def bind(self, shards: Sequence[Any], state: State) -> Sequence[ParamShard]:
+        if ddp := self._ddp():
+            ddp_modules.check_strides(ddp)
+        return super().bind(shards, state)
 
     def _bucket_plan(self, params: Sequence[Tensor]) -> tuple[Sequence[int], int | None]:
         # In the model's order, since the optimizer's groups cut across the layers.
@@ -93,11 +101,17 @@ class HookSharding(DdpSharding):
         self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
         state: State, error: str | None,
     ) -> Step:  # fmt: skip
-        sums, applied = self.reducer.end_iteration(plan, settings, params, state, error)
-        if not applied:
-            self.copy_from_model()
-        grads = self.reducer.grad_shards() if applied else local_grads(plan)
-        return Step(plan.kernels, grads, settings, plan.comm, scaling, None, sums, applied)
+        sums, applied, misuse = self.reducer.end_iteration(plan, settings, params, state)
+        has_written = self.step_check([self.group], plan, settings, error or misuse, sums is None)
+        self._replica_check.compare_weights_once(plan.params, self.group)
+        if applied:
+            grads = self.reducer.grad_shards()
+            return Step(plan.kernels, grads, settings, plan.comm, scaling, None, sums, applied)
+        if sums is not None and not sums.is_cpu:
+            # A rank that alone has written to `.grad` measures again, and must not wait for ever.
+            plan.comm.start_all_reduce(torch.zeros_like(sums), GG, USED)()
+        self.copy_from_model()
+        return step_on_shards(plan, settings, scaling, None if has_written else sums)
 
     def all_gather_params(self, exact: bool = False) -> None:
         if exact or not self.overlap:
@@ -135,6 +149,8 @@ class HookSharding(DdpSharding):
         overlap = compression = "off"
         if self.overlap:
             overlap = f"off: {self.overlap.why_off}" if self.overlap.why_off else "on"
+            if self.overlap.saw_alias:
+                overlap = "off while you keep an alias of a weight, such as a state_dict()"
         if self.options.compress:
             quantized = sum(s.param.numel() for s in shards if self._collectives.is_quantized(s))
             share = quantized / max(1, sum(shard.param.numel() for shard in shards))

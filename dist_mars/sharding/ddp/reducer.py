@@ -155,15 +155,11 @@ class Reducer:
         self.abandon()
 
     def end_iteration(
-        self, plan: StepPlan, settings: Settings, params: Sequence[Tensor], state: State,
-        error: str | None,
-    ) -> tuple[Tensor | None, Sequence[Step]]:  # fmt: skip
-        """Returns backward's sums if they still hold, and the steps that it has applied.
-
-        Raises `error`, or one for a misuse. The iteration ends then too.
-        """
+        self, plan: StepPlan, settings: Settings, params: Sequence[Tensor], state: State
+    ) -> tuple[Tensor | None, Sequence[Step], str | None]:
+        """Returns backward's sums if they still hold, the steps that it applied, and any misuse."""
         self.abandon()
-        error = error or self._find_unreduced(params)
+        error = self._find_unreduced(params)
         sums, self._sums = self._sums, None
         if (
             self.iteration.state is not TrainingState.REDUCED
@@ -174,12 +170,9 @@ class Reducer:
             sums = None
         if self.iteration.state is not TrainingState.ACCUMULATING:
             self.iteration.state = TrainingState.STEPPED
-        device = plan.params[0].device
-        if checks.check_in(device, self.iteration.group, error, vote=sums is None) or sums is None:
-            return None, ()
-        if any(unused := [param.grad is None for param in plan.params]):
+        if sums is not None and any(unused := [param.grad is None for param in plan.params]):
             sums[:, :SCALE].masked_fill_(upload(unused, torch.bool, sums.device)[:, None], 0)
-        return sums, ()
+        return sums, (), error
 
     def _find_unreduced(self, params: Sequence[Tensor]) -> str | None:
         state = self.iteration.state
@@ -192,13 +185,14 @@ class Reducer:
     @torch.no_grad()
     def close(self) -> None:
         """Leaves the full mean in any `.grad` that is left, as DDP would have."""
-        self.grads.close()
         params, group = self.params, self.iteration.group
-        if self.iteration.state is not TrainingState.ACCUMULATING:
-            return
-        present = torch.tensor([p.grad is not None for p in params], device=params[0].device).int()
-        dist.all_reduce(present, group=group)
-        for param in itertools.compress(params, present.tolist()):
+        # One rank alone may have run a backward, so the ranks first agree on what to do.
+        flags = [p.grad is not None for p in params]
+        flags.append(self.iteration.state is TrainingState.ACCUMULATING)
+        dist.all_reduce(counts := upload(flags, torch.int32, params[0].device), group=group)
+        *present, accumulating = counts.tolist()
+        self.grads.close(as_local=accumulating > 0)
+        for param in itertools.compress(params, present) if accumulating else ():
             grad = torch.zeros_like(param) if param.grad is None else param.grad
             mean = (grad / group.size()).contiguous()
             dist.all_reduce(as_real(mean), group=group)

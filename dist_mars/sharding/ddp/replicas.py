@@ -14,18 +14,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.compat import ddp as ddp_compat
 from dist_mars.compat import private
+from dist_mars.mesh import ddp_modules
 from dist_mars.primitives.strides import as_real
 from dist_mars.primitives.upload import capturing
-from dist_mars.sharding.ddp import checks, modules
+from dist_mars.sharding.ddp import checks
 
 SAMPLES = 256
 DIFFERENT = (
     "the ranks hold different {} for the parameter of shape {}, and ShardedMars would splice them "
     "together. {}For pipeline stages or experts, give it the process_group of their copies, or "
-    "use Mars."
+    "use Mars with max_grad_norm=None."
 )
 ADVICE = {
-    "weights": "It needs replicas, as under DDP. ",
+    "weights": "It needs replicas, as under DDP: load the weights on every rank. ",
     "gradients": (
         "DDP has not averaged them if the layer is outside it or was unfrozen after it was built, "
         "if the last backward ran under no_sync, or if forward went round it. Let DDP average "
@@ -41,7 +42,7 @@ class _AveragingWatch:
     """
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        params = modules.averaged_by(ddp)
+        params = ddp_modules.averaged_by(ddp)
         self.params, self.averaged = set(map(id, params)), False
         self.backwards = 0  # that it has averaged
         self._added: set[int] | None = None  # since such a forward
@@ -88,7 +89,7 @@ class ReplicaCheck:
         self._seen: weakref.WeakKeyDictionary[_AveragingWatch, int] = weakref.WeakKeyDictionary()
 
     def __call__(self, params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-        ddps = [ddp for ddp in modules.live() if self._has_any(ddp, params, group)]
+        ddps = [ddp for ddp in ddp_modules.live() if self._has_any(ddp, params, group)]
         for ddp in ddps:
             checks.refuse_uneven_inputs(ddp)
         if group.size() == 1 or params[0].is_meta or capturing(params[0].device):
@@ -107,6 +108,12 @@ class ReplicaCheck:
             _refuse_different(params, params, group)
             self._compared = set(map(id, params))
         self._seen.update({watch: watch.backwards for watch in watches})
+
+    def compare_weights_once(self, params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+        """Checks only the weights, and only at the first step. That is enough under the hook."""
+        if not self._compared and group.size() > 1 and not params[0].is_meta:
+            _refuse_different(params, [], group)
+            self._compared = set(map(id, params))
 
     def _has_any(
         self, ddp: DistributedDataParallel, params: Sequence[Tensor], group: dist.ProcessGroup

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dist_mars.comm.layout import ShardSpec, shard_range
 from dist_mars.compat import private
-from dist_mars.mesh.shard import DTensorShard
+from dist_mars.mesh.shard import DTensorShard, on_device_type
 from dist_mars.primitives.strides import is_dense
 from dist_mars.sharding.ddp.topology import Topology
 
@@ -44,8 +44,8 @@ class ParamShard(DTensorShard):
             return False
         if (theirs := value.device_mesh) is self.mesh:
             return value.placements != self.placements
-        grid, coordinate = _positions(theirs), tuple(theirs.get_coordinate() or ())
-        ours, here = _positions(self.mesh), tuple(self.mesh.get_coordinate() or ())
+        grid, coordinate = positions(theirs), tuple(theirs.get_coordinate() or ())
+        ours, here = positions(self.mesh), tuple(self.mesh.get_coordinate() or ())
         if grid.numel() != ours.numel() or grid[coordinate] != ours[here]:
             return False  # it is another rank's, which local_shard refuses unless it is a copy
         return value.placements != self.placements or not grid.equal(ours)
@@ -55,7 +55,8 @@ class ParamShard(DTensorShard):
         if not isinstance(value, dtensor.DTensor):
             return value
         mesh, coordinate = value.device_mesh, value.device_mesh.get_coordinate() or ()
-        own = full = torch.zeros(value.shape, dtype=value.dtype, device=self.weight.device)
+        device = on_device_type(self.weight.new_empty(0), self.mesh.device_type).device
+        own = full = torch.zeros(value.shape, dtype=value.dtype, device=device)
         is_first = True
         for placement, ranks, rank in zip(value.placements, mesh.shape, coordinate):
             if isinstance(placement, dtensor.Shard):
@@ -69,6 +70,6 @@ class ParamShard(DTensorShard):
         return full
 
 
-def _positions(mesh: DeviceMesh) -> Tensor:
+def positions(mesh: DeviceMesh) -> Tensor:
     """Returns the mesh with its ranks numbered from 0, since a later job's may be other ones."""
     return mesh.mesh.flatten().argsort().argsort().view(mesh.shape)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -14,22 +15,24 @@ from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.engine.summary import traffic_text
 from dist_mars.mesh.sharding import Sharding, local_grad
-from dist_mars.sharding.ddp import checks, partition
+from dist_mars.primitives.upload import upload
+from dist_mars.sharding.ddp import partition
 from dist_mars.sharding.ddp.all_gather import gather_now
 from dist_mars.sharding.ddp.bucket import Bucket
 from dist_mars.sharding.ddp.collectives import CollectiveFactory
 from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.replicas import ReplicaCheck
-from dist_mars.sharding.ddp.shard import ParamShard
+from dist_mars.sharding.ddp.shard import ParamShard, positions
 from dist_mars.sharding.ddp.topology import Topology
 
 
 class DdpSharding(Sharding):
     """Gives each rank of `group` a shard of every parameter to step. DDP averages the gradients."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, earlier: dict[str, str] | None = None) -> None:
         super().__init__()
+        self._earlier = earlier or {}  # the summary of a hook that has been taken off
         self.group, self.buckets = group, list[Bucket]()
         self.topology, self._replica_check = Topology(group), ReplicaCheck()
         self._collectives = CollectiveFactory(self.topology, self.traffic, HookOptions())
@@ -50,6 +53,9 @@ class DdpSharding(Sharding):
         ranks, rank = len(self.topology.row), self.topology.shard_group.rank()
         dim = partition.shard_dim(param.shape, ranks, quantized)
         return ParamShard(param, self.topology, ShardSpec(param.detach(), dim, ranks, rank))
+
+    def is_in_this_layout(self, stored: DTensor) -> bool:
+        return positions(stored.device_mesh).equal(positions(self.topology.mesh("cpu")))
 
     def bind(self, shards: Sequence[Any], state: State) -> Sequence[ParamShard]:
         if not shards:
@@ -78,10 +84,10 @@ class DdpSharding(Sharding):
         self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
         state: State, error: str | None,
     ) -> Step:  # fmt: skip
-        checks.check_in(plan.params[0].device, self.group, error)
+        self.step_check([self.group], plan, settings, error)
         self._replica_check(plan.params, self.group)
         self.copy_from_model()
-        return Step(plan.kernels, local_grads(plan), settings, plan.comm, scaling)
+        return step_on_shards(plan, settings, scaling)
 
     def copy_from_model(self) -> None:
         for bucket in self.buckets:
@@ -92,20 +98,36 @@ class DdpSharding(Sharding):
             gather_now(self.buckets, exact)
 
     def summary(self, shards: Sequence[Any]) -> dict[str, str]:
-        return {
+        lines = {
             "sharding": self._sharding_text(),
             "hook": "off, so DDP averages the gradients",
             "overlap": "off",
             "compression": "off",
             "sends": f"{traffic_text(self.traffic.last)}; DDP's all-reduce is not counted",
         }
+        for label, text in self._earlier.items():
+            lines[label] += f"\nuntil unregister_ddp(): {text}" * (text != lines[label])
+        return lines
 
     def _sharding_text(self) -> str:
         replicas, ranks = len(self.topology.grid), len(self.topology.row)
         return f"{replicas} replica(s) of the state, with shard_size={ranks}"
 
 
-def local_grads(plan: StepPlan) -> list[Tensor | None]:
+def step_on_shards(
+    plan: StepPlan, settings: Settings, scaling: Scaling, sums: Tensor | None = None
+) -> Step:
+    """Returns the step on this rank's shards of `.grad`, which `sums` may have measured."""
+    grads, used = _local_grads(plan), None
+    # GPU ranks learn a step late if they differ in which gradients are None. So as not to hang
+    # before that, they all send the same matrices.
+    if not (settings.elementwise or plan.params[0].is_cpu) and any(g is None for g in grads):
+        used = upload([grad is not None for grad in grads], torch.float64, plan.kernels.device)
+        grads = [torch.zeros_like(s.weight) if g is None else g for g, s in zip(grads, plan.shards)]
+    return Step(plan.kernels, grads, settings, plan.comm, scaling, used, sums)
+
+
+def _local_grads(plan: StepPlan) -> list[Tensor | None]:
     """Returns this rank's shard of each `.grad`, be that a MeanGrad or a full tensor."""
     grads: list[Tensor | None] = []
     for shard in plan.shards:

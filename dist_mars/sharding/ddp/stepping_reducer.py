@@ -141,21 +141,20 @@ class SteppingReducer(Reducer):
             raise RuntimeError(HALF_STEPPED.format(method))
 
     def end_iteration(
-        self, plan: StepPlan, settings: Settings, params: Sequence[Tensor], state: State,
-        error: str | None,
-    ) -> tuple[Tensor | None, Sequence[Step]]:  # fmt: skip
+        self, plan: StepPlan, settings: Settings, params: Sequence[Tensor], state: State
+    ) -> tuple[Tensor | None, Sequence[Step], str | None]:
         self.abandon()
         sums, steps, published = self._sums, list(self._applied.values()), self._published
-        self._applied, self._published = {}, []
+        self._applied, self._published, error = {}, [], None
         if self.iteration.state is TrainingState.INVALID:
-            error = error or self.iteration.error
+            error = self.iteration.error
         elif steps and (
             plan not in self._kernels
             or self._measured_with != self._inputs_of_step(settings)
             or any(param.grad is not grad for param, grad in zip(self.params, published))
         ):
-            error = error or self._find_unreduced(params) or OPTION_CHANGED
+            error = self._find_unreduced(params) or OPTION_CHANGED
         if self.iteration.state in AHEAD:
             self.iteration.state = self.grads.state_without_update()
-        super().end_iteration(plan, settings, params, state, error)
-        return sums if steps else None, steps
+        *_, unreduced = super().end_iteration(plan, settings, params, state)
+        return sums if steps else None, steps, error or unreduced

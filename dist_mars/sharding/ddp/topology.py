@@ -58,6 +58,9 @@ class Topology:
 
     def mesh(self, device_type: str) -> DeviceMesh:
         """Returns the state's mesh, which has a first dimension for replicas if there are any."""
+        backends = dist.get_backend_config(self.group)
+        if device_type == "cpu" and "cpu:" not in backends:  # as after Lightning's fit() on NCCL
+            device_type = backends.partition(":")[0]
         if device_type not in self._meshes:
             self._meshes[device_type] = self._make_mesh(device_type)
         return self._meshes[device_type]

@@ -55,7 +55,7 @@ def clip(func: Any, name: str, args: Any) -> None:
             local.known["norm"] = norm
             norms.append(norm)
     if norms:
-        torch._foreach_mul_(norms, factor)
+        _scale_norms(norms, factor, local_grads[0].tensor.dtype)
 
 
 def run_on_shards(func: Any, name: str, args: Any, kwargs: dict) -> Any:
@@ -149,7 +149,17 @@ def _update_known(base: str, args: Any, kwargs: dict, inputs: list, outputs: lis
         else:
             new.known = from_norm(base, old)
     if scaled and (isinstance(factor, Tensor) or factor != 1):
-        torch._foreach_mul_(scaled, factor)
+        _scale_norms(scaled, factor, dtype)
+
+
+def _scale_norms(norms: list[Tensor], factor: Any, dtype: torch.dtype) -> None:
+    """Scales the fp64 norms. One that outgrows `dtype` becomes inf, as its elements may have."""
+    torch._foreach_mul_(norms, factor)
+    may_grow = isinstance(factor, Tensor) or factor > 1
+    if may_grow and dtype in (torch.float32, torch.bfloat16, torch.complex64):
+        headroom = 2.0 ** (1024 - 128)  # of fp64 over these, so there and back is otherwise exact
+        torch._foreach_mul_(norms, headroom)
+        torch._foreach_div_(norms, headroom)
 
 
 def _factor(base: str, args: Any, kwargs: dict, dtype: torch.dtype) -> Any:

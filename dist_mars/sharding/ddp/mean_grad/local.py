@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dist_mars.compat import private
-from dist_mars.sharding.ddp import checks
+from dist_mars.mesh.step_check import check_all_ranks_read
 from dist_mars.sharding.ddp.shard import ParamShard
 from dist_mars.sharding.ddp.training_state import Iteration, TrainingState
 
@@ -72,7 +72,7 @@ def require_full(name: str, grads: Sequence[GradWrapper]) -> Sequence[GradWrappe
 
 def before_collective(grads: Sequence[Any]) -> None:
     if first := next((grad.local for grad in grads if is_sharded(grad)), None):
-        checks.check_in(first.tensor.device, first.iteration.group, reading=True)
+        check_all_ranks_read(first.tensor.device, first.iteration.group)
 
 
 def before_writing(name: str, grads: Sequence[GradData]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_mars.comm.layout import shard_range
 from dist_mars.compat import private
 from dist_mars.primitives.upload import upload
 from dist_mars.sharding.ddp.mean_grad.local import (
@@ -77,8 +78,28 @@ def _vector_norm(
     grad: GradWrapper, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor | None:
     if dim and len(dim) < grad.dim():
-        return None
+        norms = _norms_along(grad, ord, [d % grad.dim() for d in dim])
+        norms = norms.to((dtype or grad.dtype).to_real())
+        return norms if keepdim else norms.squeeze(dim)
     return foreach_norm([grad], ord, dtype)[0].view([1] * grad.dim() * keepdim)
+
+
+def _norms_along(grad: GradWrapper, order: float, dims: list[int]) -> Tensor:
+    """Returns the full tensor of norms along `dims`, which it keeps."""
+    local, shard = grad.local.tensor, grad.local.shard
+    wide = torch.promote_types(local.dtype, torch.float32)
+    if shard is None or (dim := shard.spec.dim) is None:
+        return torch.linalg.vector_norm(local, order, dims, True, dtype=wide)
+    before_collective([grad])
+    # Every rank's shard is padded to the longest, with what leaves a norm as it is.
+    shape = list(local.shape)
+    shape[dim] = shard_range(grad.size(dim), shard.spec.ranks, 0)[1]
+    padded = local.new_full(shape, math.inf if order < 0 else 0, dtype=wide)
+    padded.narrow(dim, 0, local.size(dim)).copy_(local)
+    each = _all_gather(torch.linalg.vector_norm(padded, order, dims, True), grad.local)
+    if dim in dims:
+        return torch.linalg.vector_norm(each, order or 1, dim=0)
+    return torch.cat(each.unbind(), dim).narrow(dim, 0, grad.size(dim))
 
 
 def _truth(name: str) -> Callable[..., Tensor | None]:
