@@ -10,6 +10,7 @@ BENCHMARKS = {
     "matrices": "time the matrix types against torch's Muon, and show each rank's share",
     "iteration": "time whole training iterations in each way of sharding",
     "cosine": "compare compressed and 8-bit steps with exact ones, on a pretrained model",
+    "diloco": "compare DDP, compression and torchft's DiLoCo on a slow link",
     "scale": "show how state and traffic change with the number of ranks",
     "convergence": "tune each optimizer's rate and beta1, then compare loss over seeds",
     "soak": "kill a run at random moments and check that it ends bit-equal",

@@ -30,18 +30,10 @@ from dist_mars.optimizer_state import OptimizerState
 from dist_mars.options import DEFAULTS, LATER_OPTIONS, validate_new_group, with_options
 from dist_mars.primitives.upload import capturing
 from dist_mars.state_dict import read, write
-from dist_mars.state_dict.format import drop_later_defaults, upgraded
+from dist_mars.state_dict.format import upgraded, without_later_defaults
 
 Closure = Callable[[], Any]
 M = TypeVar("M", bound="Mars")
-
-
-def _delegated(name: str) -> Any:
-    """Makes a property for an attribute of OptimizerState, which wrappers may also assign."""
-    return property(
-        lambda self: getattr(self._state, name),
-        lambda self, value: setattr(self._state, name, value),
-    )
 
 
 @documented
@@ -61,8 +53,6 @@ class Mars(Optimizer):
         >>> opt.step()
         >>> opt.zero_grad()
     """
-
-    state, param_groups = _delegated("entries"), _delegated("groups")
 
     @with_options
     def __init__(self, params: ParamsT, *args: Any, **options: Any) -> None:
@@ -124,6 +114,25 @@ class Mars(Optimizer):
         self.defaults = LATER_OPTIONS | self.defaults
         for group in self.param_groups:
             group.update(upgraded(group))
+
+    @property  # type: ignore[override]
+    def state(self) -> Any:
+        return self._state.entries
+
+    @state.setter
+    def state(self, entries: Any) -> None:
+        self._state.entries = entries
+
+    @property  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
+        # It demands each key of these groups from the checkpoint, and older ones lack some.
+        if introspection.is_called_by("_unflatten_optim_state_dict"):
+            return list(map(without_later_defaults, self._state.groups))
+        return self._state.groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._state.groups = groups
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -245,13 +254,8 @@ class Mars(Optimizer):
         might_be_fake = lr == 0 if getattr(lr, "is_cpu", True) else not self.state
         if might_be_fake and introspection.calling_module(introspection.STATE_DICT_HELPERS):
             state.create_entries()
-            # With flatten_optimizer_state_dict, set_state_dict demands the live groups' keys, which
-            # older checkpoints lack. Whichever helper this is calls us again, and gets them back.
-            for group in self.param_groups:
-                drop_later_defaults(group)
             return None
         state.before_step()
-        self._complete_groups()
         with torch.set_grad_enabled(self.param_groups[0]["differentiable"]):
             if self.param_groups[0]["exact"]:
                 return exact.step(state, closure, self.zero_grad, self._scaling())
@@ -278,11 +282,6 @@ class Mars(Optimizer):
         if scaler and step.kept is not None:
             for flag in private.overflow_flags(scaler, self):
                 flag.copy_(~step.kept.all())
-
-    def _complete_groups(self) -> None:
-        for group in self.param_groups:
-            for name, default in LATER_OPTIONS.items():
-                group.setdefault(name, default)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state as torch does, with an entry for every trainable parameter.
@@ -313,7 +312,6 @@ class Mars(Optimizer):
 
     def _local_state_dict(self, for_dcp: bool) -> dict[str, Any]:
         self._state.sharding.before_access("state_dict")
-        self._complete_groups()
         self._state.create_entries()
         self._state.is_aliased, params = True, self._state.params()
         for param in set(self.state) - set(params):
@@ -327,8 +325,8 @@ class Mars(Optimizer):
         stored = super().state_dict()
         if "state" in stored:
             stored["state"] = write.write_entries(stored["state"], for_dcp)
-        for group in stored.get("param_groups", ()):
-            write.write_group(group, for_dcp)
+        if "param_groups" in stored:
+            stored["param_groups"] = [write.write_group(g, for_dcp) for g in stored["param_groups"]]
         return stored
 
     def full_state_dict(self, to: int | None = None) -> dict[str, Any]:
@@ -394,7 +392,6 @@ class Mars(Optimizer):
             live.update(group)
         del self.param_groups[len(groups) :]
         self.param_groups += groups[len(self.param_groups) :]
-        self._complete_groups()
         state.reshard()
         for hook in after:
             hook(self)

@@ -77,7 +77,7 @@ def with_options(constructor: F) -> F:
 
 
 def read_options(group: Mapping[str, Any]) -> Options:
-    """Validates a group's options. Tensors set_full floats, unless a step can use the tensor."""
+    """Validates a group's options. Tensors become floats, unless a step can use the tensor."""
     values = LATER_OPTIONS | checked(group)
     _check_keep_last_grad(values)
     floats = as_floats({name: value for name, value in values.items() if name != "lr"})

@@ -25,7 +25,7 @@ ITERATIONS = {"gpt2-small": 52, "27m": 0}
 
 
 def parts_for(free_gib):
-    """Each part's arguments to Python and its limit in seconds: under eight minutes in all."""
+    """Each part's arguments to Python and its limit in seconds: under nine minutes in all."""
     # Most of the tests' time is Triton's compiler, on one core each.
     workers = min(os.cpu_count(), int(free_gib // 3), 12) * bool(importlib.util.find_spec("xdist"))
     large = [shapes for shapes, needed in STEPS.items() if needed <= free_gib][:1]
@@ -38,6 +38,7 @@ def parts_for(free_gib):
             for shapes in ("gpt2-small", *large, "small-tensors")
             for rivals in [" --no-rivals" * (shapes in large)]
         },
+        "NCCL's own memory": ("tests/nccl_memory.py", 30),
         "Matrix types": (BENCH.format("matrices"), 30),
         f"Iteration, {model}": (
             BENCH.format(f"iteration --model {model} --tokens 4096 --run 3 --rounds 7"),

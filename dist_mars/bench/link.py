@@ -34,6 +34,10 @@ def _run(*commands: str) -> None:
         subprocess.run(command.split(), check=True)
 
 
+def address(node: int) -> str:
+    return f"10.0.0.{node + 1}"
+
+
 def _add_nodes(nodes: int) -> None:
     _run("ip link set lo up")
     if nodes == 1:
@@ -43,7 +47,7 @@ def _add_nodes(nodes: int) -> None:
         _run(
             f"ip netns add node{n}",
             f"ip link add port{n} up master switch type veth peer name {_LINK} netns node{n}",
-            f"ip -n node{n} address add 10.0.0.{n + 1}/24 dev {_LINK}",
+            f"ip -n node{n} address add {address(n)}/24 dev {_LINK}",
             f"ip -n node{n} link set {_LINK} up",
             f"ip -n node{n} link set lo up",
         )

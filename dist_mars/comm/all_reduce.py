@@ -75,7 +75,7 @@ class QuantizedAllReduce:
         self._owners = upload(range(self._replicas), torch.int64, like.device)
 
     def __call__(self, buffer: Tensor, factor: float) -> Stages:
-        """Replaces the matrices with `factor` times their sum. Other elements set_full undefined.
+        """Replaces the matrices with `factor` times their sum. Other elements become undefined.
 
         A rank yields also for a stage that it sits out, which keeps all ranks' stages in one order.
         """

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -33,7 +32,7 @@ class Traffic:
             self.current = Counter()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Communicator:
     """A process group whose sends are counted under `label`. Each method returns the Work.
 
@@ -44,9 +43,9 @@ class Communicator:
     label: str = ""
     traffic: Traffic = field(default_factory=Traffic)
 
-    @cached_property
-    def _is_remote(self) -> list[bool]:
-        return [rank in self.traffic.remote for rank in dist.get_process_group_ranks(self.group)]
+    def __post_init__(self) -> None:
+        ranks = dist.get_process_group_ranks(self.group)
+        self._is_remote = [rank in self.traffic.remote for rank in ranks]
 
     def count(self, nbytes: float, leaving: float | None = None) -> None:
         if leaving is None:  # a ring leaves a node once, and that node's ranks share the count

@@ -5,11 +5,13 @@ wrong. A test notices if one of these stops finding what it looks for.
 """
 
 import gc
+import itertools
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -44,6 +46,13 @@ def calling_module(*prefixes: str) -> str:
     """Returns the name of the nearest calling module that starts with a prefix, or ""."""
     names = (frame.f_globals.get("__name__", "") for frame in _frames())
     return next((name for name in names if f"{name}.".startswith(prefixes)), "")
+
+
+def is_called_by(function: str) -> bool:
+    """Returns whether our caller was called by `function`, directly or through one wrapper."""
+    if torch.compiler.is_compiling():
+        return False
+    return any(frame.f_code.co_name == function for frame in itertools.islice(_frames(), 3))
 
 
 def calling_instance(cls: type) -> Any:

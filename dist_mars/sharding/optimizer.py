@@ -163,7 +163,7 @@ class ShardedMars(Mars, Joinable):
     def gather_grads(self) -> None:
         """Makes each `.grad` the whole mean, which step() then reads. Call it on every rank.
 
-        They set_full plain tensors. With step_in_backward they can be read, but not changed.
+        They become plain tensors. With step_in_backward they can be read, but not changed.
 
         Example:
             >>> ddp(batch).mean().backward()

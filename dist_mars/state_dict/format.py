@@ -6,11 +6,10 @@ from typing import Any
 from dist_mars.options import LATER_OPTIONS, checked
 
 
-def drop_later_defaults(group: dict[str, Any]) -> None:
-    """Removes newer options at their defaults: dcp.load would miss them in older checkpoints."""
-    for name, value in checked({k: v for k, v in group.items() if k in LATER_OPTIONS}).items():
-        if value == LATER_OPTIONS[name]:
-            del group[name]
+def without_later_defaults(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out newer options at their defaults: dcp.load would miss them in older checkpoints."""
+    later = checked({name: value for name, value in group.items() if name in LATER_OPTIONS})
+    return {k: v for k, v in group.items() if k not in later or later[k] != LATER_OPTIONS[k]}
 
 
 def version_for(group: Mapping[str, Any]) -> int | tuple:

@@ -41,11 +41,7 @@ def arranged(live: Sequence[Group], stored: Mapping[str, Any]) -> tuple[list[Gro
     for key in ("state", "param_groups"):
         if key not in stored:
             raise ValueError(f"this is not an optimizer's state dict: it has no {key!r}")
-    written = [
-        {key: value for key, value in group.items() if key not in LATER_OPTIONS or value != {}}
-        for group in stored["param_groups"]
-    ]
-    groups, theirs = paired(live, {**stored, "param_groups": written})
+    groups, theirs = paired(live, stored)
     return groups, {**stored, "param_groups": theirs}
 
 

@@ -9,8 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import private
 from dist_mars.mesh.shard import full_tensor
-from dist_mars.options import LATER_OPTIONS
-from dist_mars.state_dict.format import drop_later_defaults, version_for
+from dist_mars.state_dict.format import version_for, without_later_defaults
 
 
 def write_entries(state: Mapping[Any, Any], for_dcp: bool) -> dict[Any, Any]:
@@ -26,14 +25,14 @@ def write_entries(state: Mapping[Any, Any], for_dcp: bool) -> dict[Any, Any]:
     return {key: entry(values) for key, values in state.items()}
 
 
-def write_group(group: dict[str, Any], for_dcp: bool) -> None:
-    drop_later_defaults(group)
+def write_group(group: dict[str, Any], for_dcp: bool) -> dict[str, Any]:
+    """Returns `group` as it is stored."""
+    group = without_later_defaults(group)
     group["format_version"] = version_for(group)
-    if for_dcp:  # flattened, set_state_dict wants every live key, and dcp.load skips empty dicts
-        group.update({name: {} for name in LATER_OPTIONS if name not in group})
     # torch's helpers cannot gather or offload a dtype. No load reads it, and version 1 takes None.
     if group.get("state_dtype") and for_dcp:
         group["state_dtype"] = "int8" if str(group["state_dtype"]).endswith("int8") else None
+    return group
 
 
 def move_to_fresh_memory(state: MutableMapping[Tensor, dict[str, Any]]) -> None:

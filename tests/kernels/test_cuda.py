@@ -5,8 +5,21 @@ import ranks
 import tensors
 import torch
 import torch.distributed as dist
-from models import ALL_MODES, HOOKS, OPTIONS, Net, mixed_dtypes_and_splits, sharded, timm_run, train
+from mesh import test_fsdp
+from models import (
+    ALL_MODES,
+    HOOKS,
+    OPTIONS,
+    Net,
+    batch,
+    loss_of,
+    mixed_dtypes_and_splits,
+    sharded,
+    timm_run,
+    train,
+)
 from oracles import assert_same_movement, assert_same_training, params_of
+from sharding.ddp import test_compress
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
@@ -166,3 +179,41 @@ def test_normuon_on_two_ranks():
     theirs = train(alone, Mars(alone.parameters(), **OPTIONS | NORMUON), 4, whole=True)
     for mode in "no hook", "overlapped", "in backward":
         assert_same_movement(train(*sharded(mode, Net().cuda(), **NORMUON), 4), theirs, start)
+
+
+@pytest.mark.ranks(2, backend="nccl")
+def test_the_all_reduce_between_replicas_under_ddp_and_hsdp():
+    ddp = DistributedDataParallel(test_compress.model().cuda(), bucket_cap_mb=0.05)
+    optimizer = ShardedMars(ddp.parameters(), **test_compress.OPTIONS)
+    optimizer.register_ddp(ddp, compress=True, shard_size=1)
+    ours, theirs = (test_fsdp.hsdp((2, 1), flag, "cuda")[0] for flag in (True, False))
+    for net in ours, theirs:
+        test_fsdp.backward(net)
+    test_fsdp.assert_near_torchs(ours, theirs)
+    grads = [grad.cuda() for grad in test_compress.gradients(1, 0)]
+    ddp(*grads).backward()
+    optimizer.gather_grads()
+    for param, grad in zip(ddp.parameters(), grads):
+        assert (param.grad - grad).norm() <= 0.02 * grad.norm()
+
+
+@pytest.mark.ranks(2, backend="nccl")
+@pytest.mark.parametrize("astray", ["zero_grad", "write"])
+def test_ranks_that_disagree_raise_together_one_step_late(astray):
+    ddp, optimizer = sharded("hook", Net().cuda(), **NORMUON)
+    train(ddp, optimizer, 2)
+    loss_of(ddp, *batch(0), 0).backward()
+    if dist.get_rank() == 1:
+        optimizer.zero_grad(set_to_none=astray == "zero_grad")
+    optimizer.step()
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="ranks differ"):
+        train(ddp, optimizer, 1)
+
+
+@pytest.mark.ranks(2, backend="nccl")
+def test_a_save_after_the_model_has_left_the_gpu():
+    ddp, optimizer = sharded("no hook", Net().cuda())
+    expected = train(ddp, optimizer, 2).full_state_dict()["state"]
+    ddp.cpu()
+    torch.testing.assert_close(optimizer.full_state_dict()["state"], expected, rtol=0, atol=0)

@@ -217,3 +217,17 @@ def test_option_mixes(kernel, options, shapes):
     ours = train(Mars(weights(shapes, torch.float64, device), **BASE, **options, **select), 3)
     theirs = train(PlainMars(weights(shapes, torch.float64), **BASE, **options), 3)
     assert_same_training(ours, theirs, 1e-10)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_infinite_weight_stays_as_under_adamw(kernel, dtype):
+    device, select = kernel
+    for mars_type, decay in ("adamw", 0.0), ("adamw", 0.1), ("muon", 0.0):
+        weight = torch.ones(4, 16, dtype=dtype, device=device)
+        weight.grad = torch.randn_like(weight)
+        optimizer = Mars([weight], mars_type=mars_type, weight_decay=decay, **select)
+        optimizer.step()  # leaves a remainder under the weight
+        weight[0], weight[1] = -torch.inf, torch.inf
+        optimizer.step()
+        assert weight[0].isneginf().all() and weight[1].isposinf().all()
+        assert weight[2:].isfinite().all()

@@ -28,7 +28,7 @@ def layouts(name):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
             ours.step()
         dimensions = 2 if name in ("hsdp", "fsdp2 and tp") else 1
-        assert all_reduce.call_count == dimensions * (2 if options else 1)
+        assert all_reduce.call_count == dimensions * (3 if options else 2)  # one is the check
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def backward(net, step=0, micro=1, tp=1):
     generator = torch.Generator().manual_seed(100 * step + dist.get_rank() // tp)
     for left in reversed(range(micro)):
         net.set_requires_all_reduce(not left)
-        net(torch.randn(8, 67, generator=generator)).backward()
+        net(torch.randn(8, 67, generator=generator).to(net.row.device)).backward()
 
 
 def train(net, optimizer, steps):

@@ -165,7 +165,7 @@ def test_bad_state_dicts():
     for kind in "in backward", "fsdp2":
         model, optimizer = build(kind)
         old = through_a_file(train(model, optimizer, 2).shard_state_dict())
-        first = [old]
+        first, full = [old], optimizer.full_state_dict()
         dist.broadcast_object_list(first)
         train(model, optimizer, 2, 2)
         for damage, message in [
@@ -175,12 +175,14 @@ def test_bad_state_dicts():
             (newer, "format version 3.*upgrade"),
             (rank_0s, "another rank's shard.*full_state_dict"),
         ]:
-            stored = through_a_file(old)
+            # A full state dict is refused on every rank, and a shard on its own.
+            stored = through_a_file(old if damage is rank_0s else full)
             stored["param_groups"][0]["lr"] = 9.0
             if dist.get_rank() == 1:
                 damage(stored)
-            with pytest.raises(ValueError, match=message):
-                optimizer.load_state_dict(stored)
+            if dist.get_rank() == 1 or damage is not rank_0s:
+                with pytest.raises(ValueError, match=message):
+                    optimizer.load_state_dict(stored)
         with pytest.raises(ValueError, match="one rank's shard, and the others are missing"):
             build("alone")[1].load_state_dict(old)
         assert_same_training(train(model, optimizer, 5, 4), timm_run(Net(**AWKWARD)))

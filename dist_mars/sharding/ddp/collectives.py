@@ -79,14 +79,14 @@ class CollectiveFactory:
         is_alone = spec.ranks == 1 and all(each.is_dense for each in layout.specs)
         in_place = (p2p.applies(spec) or is_alone) and not self.options.step_in_backward
         if self._relays and is_quantized and spec.is_split:
-            quantizer = make_quantizer(layout, seeds(0, rank))
+            quantizer = make_quantizer(layout, seeds(rank))
             reduce = quantized.ReduceScatter(layout, self.for_grads, quantizer, self._relays)
             # A 16-bit weight must travel exactly: its remainder completes its owner's very value.
             if layout.dtype == torch.float32:
-                quantizer = make_quantizer(layout, seeds(1))  # the same noise in every replica
+                quantizer = make_quantizer(layout, seeds(spec.rank))  # the same in every replica
                 gather = quantized.AllGather(layout, self.for_params, quantizer, self._relays)
                 in_place = False
-        all_reduce = self._all_reduce(layout, seeds(2, rank) if is_quantized else [])
+        all_reduce = self._all_reduce(layout, seeds(rank, 0) if is_quantized else [])
         exact = select.all_gather(layout, self.for_grads)
         return Collectives(reduce, all_reduce, gather, exact, in_place)
 

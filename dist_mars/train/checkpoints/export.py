@@ -62,7 +62,7 @@ def export(run: str, out: Path, tokenizer: str | None = None) -> int:
 
 
 def _weights(folder: Path) -> dict[str, Tensor]:
-    """Loads the model's weights, without the optimizer's state. Tied ones set_full copies."""
+    """Loads the model's weights, without the optimizer's state. Tied ones become copies."""
     reader = Reader(folder)
     weights = {
         key: torch.empty(stored.size, dtype=stored.properties.dtype)

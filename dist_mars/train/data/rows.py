@@ -18,7 +18,7 @@ RAW = "each line must be one JSON object; data.text_field=null reads the file as
 
 
 def read_json_lines(raw: BufferedReader, field: str, encoding: str | None) -> Iterator[str]:
-    # Bad bytes set_full surrogates and are refused below, where their line is known.
+    # Bad bytes become surrogates and are refused below, where their line is known.
     with open_text(raw, encoding, "surrogateescape") as file:
         lines = iter(lambda: file.readline(MAX_LINE_CHARS), "")
         # chardet has judged the start, and one short line can pass for UTF-8 by chance.

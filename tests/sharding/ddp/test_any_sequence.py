@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import io
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -26,6 +29,7 @@ CHANGES = [
     lambda params: nn.utils.clip_grad_norm_(params, 0.5),
     lambda params: nn.utils.clip_grad_norm_(params, 0.1, float("inf")),
     lambda params: nn.utils.clip_grad_value_(params, 0.05),
+    lambda params: [p.grad.div_(p.grad.norm(dim=-1, keepdim=True) + 1) for p in params if p.dim()],
     lambda params: [p.grad.data.add_(p.data, alpha=0.1) for p in params],
     lambda params: [setattr(p.grad, "data", p.grad.data / 2) for p in params],
 ]
@@ -212,6 +216,42 @@ class Loop(RuleBasedStateMachine):
         self.saved = None
         self.build()
         self.odd |= self.has_grads and self.hook is not None
+
+    @precondition(lambda self: not self.half_stepped())
+    @rule(kind=st.sampled_from(["lr", "zero_grad", "save"]))
+    def one_rank_goes_astray(self, kind):
+        self.zero_grad(True, True)
+        if kind != "save":
+            self.backward(True)
+        before, group = copy.deepcopy(params_of(self.ours)), self.ours.param_groups[0]
+        if dist.get_rank() == 1 and kind == "lr":
+            group["lr"] *= 2
+        elif dist.get_rank() == 1 and kind == "zero_grad":
+            self.ours.zero_grad()
+        elif dist.get_rank() == 1:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                torch.save(copy.deepcopy(self.ours.state_dict()), io.BytesIO())
+        with pytest.raises(RuntimeError):
+            self.ours.step()
+        assert all(map(torch.equal, before, params_of(self.ours)))
+        group["lr"] = self.theirs.param_groups[0]["lr"]
+        self.recover()
+
+    @precondition(lambda self: not self.half_stepped())
+    @rule()
+    def lone_backward_and_new_optimizer(self):
+        self.zero_grad(True, True)
+        self.iteration()
+        if dist.get_rank() == 0:
+            loss_of(self.nets[0], *batch(0), 0).backward()
+        self.zero_grad(True, True)
+        self.new_optimizer()
+
+    @precondition(lambda self: not self.has_grads)
+    @rule()
+    def copy_ddp(self):
+        assert all(map(torch.equal, copy.deepcopy(self.ddp).parameters(), self.ddp.parameters()))
 
     def teardown(self):
         if hasattr(self, "ours"):  # whatever came before, training can go on

@@ -115,7 +115,6 @@ def test_readers(smallest_p2p):
 def test_what_waits(smallest_p2p):
     p2p.SMALLEST_BYTES = smallest_p2p
     (ddp, optimizer), (plain, theirs) = pair()
-    alias = ddp.module.first.weight.detach()
     train(plain, theirs, 3)
     train(ddp, optimizer, 3)
     before = pending(ddp)
@@ -128,7 +127,15 @@ def test_what_waits(smallest_p2p):
     ddp.module.conv(X)
     assert "module.tied.weight" in pending(ddp) and "module.conv.weight" not in pending(ddp)
     optimizer.wait_for_weights()
+    assert not pending(ddp)
+    # An alias could read a weight unseen, so step() waits for as long as there is one.
+    alias = ddp.module.first.weight.detach()
+    train(plain, theirs, 1), train(ddp, optimizer, 1)
     assert not pending(ddp) and torch.equal(alias, plain.module.first.weight)
+    assert "alias" in optimizer.summary()
+    del alias
+    train(ddp, optimizer, 1)
+    assert pending(ddp) == before
 
 
 @pytest.mark.ranks(2)
@@ -454,11 +461,13 @@ def test_a_copy_of_a_parametrized_module_is_its_own():
 def test_a_forked_child_has_the_new_weights():
     slow_gathers()
     (ddp, ours), (plain, theirs) = pair(Blocks)
-    alias = ddp.module.head.weight.detach()
     train(plain, theirs, 1)
     train(ddp, ours, 1)
     if not (child := os.fork()):
-        os._exit(bool(pending(ddp)) or alias.tolist() != plain.module.head.weight.tolist())
+        os._exit(
+            bool(pending(ddp))
+            or ddp.module.head.weight.tolist() != plain.module.head.weight.tolist()
+        )
     assert os.waitpid(child, 0)[1] == 0
 
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import importlib.util
 import io
+import itertools
 import math
+import runpy
 from unittest import mock
 
 import pytest
@@ -143,7 +146,7 @@ REFUSED = [
     lambda g: g.abs().max(),
     lambda g: g.mean(),
     lambda g: g.sum(),
-    lambda g: g.norm(dim=0),
+    lambda g: g.sum(dim=0),
     lambda g: g @ torch.ones(20),
     lambda g: torch.tensor(g.numpy()),
     lambda g: torch.tensor(g.tolist()),
@@ -369,3 +372,27 @@ def test_gan():
         pairs = [sharded("overlapped", n, ddp=dict(gradient_as_bucket_view=view)) for n in nets()]
         for ours, theirs in zip(play(pairs, False), expected):
             assert_same_training(ours, theirs)
+
+
+@pytest.mark.ranks(2, 3)
+def test_norms_along_dimensions_and_timms_adaptive_clip():
+    _, ours, theirs = after_backward("hook")
+    for p, q in zip(ours, theirs):
+        for order, dims in itertools.product([1, 2, math.inf], [0, -1, tuple(range(1, p.dim()))]):
+            if p.dim() > 1:
+                assert_plain_and_close(*(x.grad.norm(order, dims, order == 2) for x in (p, q)))
+    timm = importlib.util.find_spec("timm") or pytest.skip("timm is not installed")
+    agc = runpy.run_path(f"{timm.submodule_search_locations[0]}/utils/agc.py")
+    for params in ours, theirs:
+        agc["adaptive_clip_grad"](params)
+    for p, q in zip(ours, theirs):
+        assert_plain_and_close(p.grad.full_tensor(), q.grad)
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_alone_sees_an_overflow_that_scaling_caused():
+    for scale in torch.Tensor.mul_, lambda g, x: torch._foreach_mul_([g], torch.tensor(x)):
+        grad = next(p for p in after_backward("hook")[1] if p.shape == (7, 20)).grad
+        for factor, is_finite in (1e30, True), (1e30, False), (1e-30, False):
+            scale(grad, factor)
+            assert dist.get_rank() or torch.isfinite(grad).all() == is_finite
