@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from dist_mars.train.data.cache import cache_entry, cache_folder, cached, is_cache_file, writing
 from dist_mars.train.data.formats import Format, Source, check_no_held_out_split, identify
+from dist_mars.train.data.rows import check_not_json_lines
 from dist_mars.train.data.sources import find_files, stdlib_files
 from dist_mars.train.data.token_files import TokenFile, TokenStream, open_token_file
 from dist_mars.train.data.tokenizer import Tokenizer
@@ -22,20 +24,21 @@ class Corpus:
     train: TokenStream
     val: TokenStream
 
-    def fingerprint(self) -> str:
-        """Returns a checksum of a sample of the training tokens, whatever their path."""
-        size = min(256, len(self.train))
+    def fingerprint(self, held_out: bool = False) -> str:
+        """Returns a checksum of a sample of the training or held-out tokens, whatever the path."""
+        stream = self.val if held_out else self.train
+        size = min(256, len(stream))
         checksum = 0
         for index in range(64):
-            start = (len(self.train) - size) * index // 63
-            checksum = zlib.crc32(self.train.read(start, size).tobytes(), checksum)
-        return f"{len(self.train)} tokens, checksum {checksum:08x}"
+            start = (len(stream) - size) * index // 63
+            checksum = zlib.crc32(stream.read(start, size).tobytes(), checksum)
+        return f"{len(stream)} tokens, checksum {checksum:08x}"
 
 
 def load_corpus(
     data: DataConfig, model: ModelConfig, vocab_size: int, progress: bool, strict: bool = True
 ) -> Corpus:
-    """Loads the corpus. `strict` refuses training files that are named as held-out data."""
+    """Loads the corpus. `strict` refuses files whose names suggest that they are misread."""
     train, val = _find_sources(data, strict)
 
     def load(sources: list[Source], name: str | None, needed: int) -> TokenStream:
@@ -58,7 +61,33 @@ def load_corpus(
     return Corpus(*stream.split(len(stream) - held))
 
 
+def check_keeps_held_out(data: DataConfig, source: dict[str, Any]) -> None:
+    """Refuses a branch that would train on a file that its source, with this config, held out."""
+    held_out: list[Path] = []
+    with suppress(TrainError):  # files that are gone cannot be trained on
+        if pattern := source.get("data.val_path"):
+            held_out = find_files("data.val_path", pattern)
+        elif source.get("data.path") is None:
+            held_out = stdlib_files(source["data.val_fraction"])[1]
+    if leaked := {*map(Path.resolve, held_out)} & {*map(Path.resolve, _find_files(data)[0])}:
+        raise TrainError(
+            f"{min(leaked)}: the run in branch_from held it out, but this one would train on it; "
+            "give it as data.val_path, or narrow data.path with a glob"
+        )
+
+
 def _find_sources(data: DataConfig, strict: bool) -> tuple[list[Source], list[Source]]:
+    """Returns the files to train on and to validate on, with their formats."""
+    train, val = (identify(files, data.text_field) for files in _find_files(data))
+    if strict and data.path is not None:
+        check_no_held_out_split(train)
+    for source in train + val:
+        if strict and data.text_field is not None and source.format is Format.TEXT:
+            check_not_json_lines(source.path, data.encoding)
+    return train, val
+
+
+def _find_files(data: DataConfig) -> tuple[list[Path], list[Path]]:
     """Returns the files to train on, and those to validate on, if any."""
     cache = cache_folder(data.cache_dir)
 
@@ -75,10 +104,7 @@ def _find_sources(data: DataConfig, strict: bool) -> tuple[list[Source], list[So
         train_files = [path for path in train_files if path.resolve() not in held_out]
         if not train_files:
             raise TrainError(f"data.val_path={data.val_path} leaves no file to train on")
-    train = identify(train_files, data.text_field)
-    if strict and data.path is not None:
-        check_no_held_out_split(train)
-    return train, identify(val_files, data.text_field)
+    return train_files, val_files
 
 
 def _open_tokens(paths: list[Path], data: DataConfig, vocab_size: int) -> TokenStream:
@@ -127,11 +153,6 @@ def _tokenize(
     warnings = []
     if empty := [source.path for source in sources if source.path not in filled]:
         warnings.append(f"left out {len(empty)} empty file(s), the first being {empty[0]}")
-    if raw := tokenizer.rows_read_as_text:
-        warnings.append(
-            f"{raw[0]} looks like JSON lines, but is read as plain text; name it .jsonl, "
-            "or set data.text_field=null if that is meant"
-        )
     return {
         "dtype": tokenizer.dtype.str,
         "bos": next(iter(tokenizer.start), None),

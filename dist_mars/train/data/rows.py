@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from io import BufferedReader
+from itertools import islice
+from pathlib import Path
 
-from dist_mars.train.data.streams import BUFFER_BYTES, arrow_reading
-from dist_mars.train.data.text import ADVICE, open_text, refuse_utf8
+from dist_mars.train.data.streams import BUFFER_BYTES, arrow_reading, unpacked
+from dist_mars.train.data.text import ADVICE, open_text
 from dist_mars.train.errors import TrainError
 
 # Without a limit, a corpus saved as one JSON array would be read whole before it is refused.
@@ -21,8 +23,7 @@ def read_json_lines(raw: BufferedReader, field: str, encoding: str | None) -> It
     # Bad bytes become surrogates and are refused below, where their line is known.
     with open_text(raw, encoding, "surrogateescape") as file:
         lines = iter(lambda: file.readline(MAX_LINE_CHARS), "")
-        # chardet has judged the start, and one short line can pass for UTF-8 by chance.
-        for number, line in enumerate(refuse_utf8(lines, file, raw.name, 100_000), start=1):
+        for number, line in enumerate(lines, start=1):
             try:
                 if len(line) == MAX_LINE_CHARS:
                     raise TrainError(f"over {MAX_LINE_CHARS:,} characters long; {RAW}")
@@ -54,12 +55,23 @@ def read_parquet(file: BufferedReader, field: str) -> Iterator[str]:
                 raise TrainError(f"{file.name}: row {number}: {error}") from None
 
 
-def starts_with_a_row(text: str, field: str) -> bool:
-    try:
-        _document(text.lstrip().partition("\n")[0], field)
-    except TrainError:
-        return False
-    return True
+def check_not_json_lines(path: Path, encoding: str | None) -> None:
+    """Refuses a text file whose first two lines are JSON objects."""
+    with open(path, "rb") as raw, unpacked(raw) as stream:
+        # Most files end here, undecoded. The bytes are those of blanks and byte-order marks.
+        if not stream.peek().lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff").startswith(b"{"):
+            return
+    with open(path, "rb") as raw, open_text(raw, encoding, "replace") as file:
+        lines = (x.strip("\ufeff \t\n") for x in iter(lambda: file.readline(MAX_LINE_CHARS), ""))
+        try:
+            first, second = map(_object, islice(filter(None, lines), 2))
+        except (TrainError, ValueError):
+            return
+    fields = ", ".join(map(repr, first | second))
+    raise TrainError(
+        f"{path}: holds JSON lines (fields: {fields:.400}), but would be read as plain text; name "
+        "it .jsonl, or set data.text_field=null if that is meant"
+    )
 
 
 def _has_too_many_values(line: str) -> bool:
@@ -71,7 +83,7 @@ def _has_too_many_values(line: str) -> bool:
     return sum(map(re.sub('"[^"]*"', "", line).count, ",[{")) > MAX_LINE_VALUES
 
 
-def _document(line: str, field: str) -> str:
+def _object(line: str) -> dict[str, object]:
     if _has_too_many_values(line):
         raise TrainError(f"holds over {MAX_LINE_VALUES:,} values; {RAW}")
     try:
@@ -81,7 +93,11 @@ def _document(line: str, field: str) -> str:
         raise TrainError(f"not JSON ({cause}) in {line[:40]!r}; {RAW}") from None
     if not isinstance(row, dict):
         raise TrainError(f"not an object: {line[:40]!r}; {RAW}")
-    if field not in row:
+    return row
+
+
+def _document(line: str, field: str) -> str:
+    if field not in (row := _object(line)):
         raise TrainError(_no_field(field, row))
     text = _text(row[field], field)
     if not _is_unicode(text):

@@ -1,11 +1,9 @@
 """Reads text in bounded memory, however it was saved."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader, TextIOWrapper
-from itertools import chain
 
 import chardet
 
@@ -13,8 +11,8 @@ from dist_mars.train.data.streams import unpacked
 from dist_mars.train.errors import TrainError
 
 CHUNK_CHARS = 1 << 18
-# UTF-8 is known by its structure, and the others by their BOM. Any other would be a guess.
-UTFS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+MARKED = ("utf-8-sig", "utf-16", "utf-32")  # known by their byte-order mark
+SAMPLE_CHARS = 1000  # so many characters beyond ASCII tell UTF-8 from another encoding
 ADVICE = "save it as UTF-8, or set data.encoding (cp1252 or utf-16-le, for instance)"
 _UP_TO_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
 
@@ -24,33 +22,13 @@ def read_text(raw: BufferedReader, encoding: str | None) -> Iterator[str]:
     with open_text(raw, encoding) as file:
         chunks = iter(lambda: file.read(CHUNK_CHARS), "")
         # Files joined with `cat` have a byte-order mark at each seam.
-        for piece in refuse_utf8(cut_between_words(chunks, drop="\ufeff"), file, raw.name):
+        for piece in cut_between_words(chunks, drop="\ufeff"):
             if "\0" in piece:
                 raise TrainError(
                     f"{raw.name}: holds NUL characters, so it is not {file.encoding} text; "
                     f"{ADVICE}. Token files must end in .bin or .npy, and compressed ones in .gz "
                     "or .zst"
                 )
-            yield piece
-
-
-def refuse_utf8(
-    pieces: Iterable[str], file: TextIOWrapper, name: str, after: int = 0
-) -> Iterator[str]:
-    """Yields the pieces. Raises if, past `after` characters, a non-UTF file looks like UTF-8."""
-    pieces = iter(pieces)
-    for piece in pieces:
-        after -= len(piece)
-        if not piece.isascii():
-            raw = piece.encode(file.encoding, "replace")
-            suspect = after < 0 and not codecs.lookup(file.encoding).name.startswith("utf")
-            if suspect and not raw.isascii() and "\ufffd" not in raw.decode(errors="replace"):
-                raise TrainError(
-                    f"{name}: is UTF-8 after all, not {file.encoding}; "
-                    "give it a byte-order mark, or convert the other files and drop data.encoding"
-                )
-            yield from chain([piece], pieces)
-        else:
             yield piece
 
 
@@ -73,14 +51,15 @@ def open_text(
     raw: BufferedReader, declared: str | None, errors: str = "strict"
 ) -> Iterator[TextIOWrapper]:
     with unpacked(raw) as file:
-        # Without "ascii" among them, a start that tells nothing would count as UTF-8.
         found = chardet.detect(
-            file.peek(),
-            include_encodings=("ascii", *UTFS),
-            no_match_encoding=None,
+            file.peek()[:4],
+            include_encodings=("utf-8", *MARKED),
             compat_names=False,
-        )["encoding"]
-        encoding = found if found in UTFS else declared or "utf-8"
+            no_match_encoding=None,
+        )
+        encoding = found["encoding"]
+        if encoding not in MARKED:
+            encoding = declared if declared and not _is_utf8(raw.name) else "utf-8"
         try:
             yield TextIOWrapper(file, encoding, errors)
         except UnicodeError as error:
@@ -89,3 +68,15 @@ def open_text(
                 near = error.object[max(0, error.start - 20) : error.end + 20]
                 cause = f"{error.reason} in {near!r}"
             raise TrainError(f"{raw.name}: not {encoding} text ({cause}); {ADVICE}") from None
+
+
+def _is_utf8(path: str) -> bool:
+    """Returns whether most of a file's first characters beyond ASCII are valid UTF-8.
+
+    They may stand anywhere, and a few of another encoding can be valid by chance."""
+    sample = ""
+    with open(path, "rb") as raw, unpacked(raw) as file:
+        text = TextIOWrapper(file, "utf-8", "surrogateescape")
+        while len(sample) < SAMPLE_CHARS and (chunk := text.read(CHUNK_CHARS)):
+            sample += re.sub("[\0-\x7f]+", "", chunk)
+    return 2 * len(re.findall("[\udc80-\udcff]", sample)) < len(sample)

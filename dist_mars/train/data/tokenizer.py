@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dist_mars.train.data.formats import Format, Source
-from dist_mars.train.data.rows import read_json_lines, read_parquet, starts_with_a_row
+from dist_mars.train.data.rows import read_json_lines, read_parquet
 from dist_mars.train.data.streams import BUFFER_BYTES
 from dist_mars.train.data.text import CHUNK_CHARS, cut_between_words, read_text
 from dist_mars.train.errors import TrainError
@@ -47,7 +47,6 @@ class Tokenizer:
             self.start = prompt[: prompt.index(first)]
         size = 256 if self._pretrained is None else len(self._pretrained)
         self.dtype = np.min_scalar_type(size - 1).newbyteorder("<")
-        self.rows_read_as_text: list[Path] = []
 
     def encode_files(
         self, sources: list[Source], data: DataConfig, progress: bool
@@ -78,8 +77,6 @@ class Tokenizer:
         if source.format is Format.TEXT or field is None:
             text = ""
             for index, text in enumerate(read_text(file, data.encoding)):
-                if index == 0 and field is not None and starts_with_a_row(text, field):
-                    self.rows_read_as_text.append(path)
                 yield Piece(path, text, index == 0, False)
             if text and self._pretrained is not None and self._end is not None:
                 yield Piece(path, "", False, True)

@@ -312,13 +312,11 @@ REFUSED = [
     ({"a.txt": "".encode("utf-16")}, {}, "empty"),
     ({"a.txt": b"hello"}, {"path": "a.txt"}, "too short: 5 tokens"),
     ({"a.txt": PROSE.encode("cp1252")}, {}, "not utf-8 text.*data.encoding"),
-    ({"a.txt": b"%PDF-" + PROSE.encode()}, {"encoding": "cp1252"}, "UTF-8 after all, not cp"),
-    ({"a.txt": b"x " * 120_000 + PROSE.encode()}, {"encoding": "cp1252"}, "is UTF-8 after"),
-    (
-        {"a.jsonl": b'{"text": "x"}\n' * 20_000 + '{"text": "é"}'.encode()},
-        {"encoding": "latin-1"},
-        "UTF-8 after.*latin-1",
-    ),
+    ({"a.txt": PROSE.encode() * 9 + b"\xc3"}, {"encoding": "cp1252"}, "not utf-8 text"),
+    ({"a.txt": ROWS}, {}, r"holds JSON lines .*'id'.* \.jsonl, or set data\.text_field=null"),
+    ({"a.log.gz": gzip.compress(b'\n{"a": 1}\r\n\r\n{"b": 2}')}, {}, "holds JSON lines"),
+    ({"a": lines().encode("utf-16")}, {}, "holds JSON lines"),
+    ({"a.json": ROWS, "b.txt": TEXT.encode()}, {}, "a.json: holds JSON lines"),
     ({"a.txt": PROSE.encode("utf-16")[:-1]}, {}, "truncated"),
     ({"a.txt": PROSE.encode("utf-16-le")}, {}, "not utf-8 text.*utf-16-le"),
     ({"a.txt": PROSE.encode("utf-16-be")}, {"encoding": "cp1252"}, "NUL.*utf-16-le"),
@@ -454,11 +452,19 @@ def test_side_files_among_shards_are_left_out_and_rank_0_says_so(load, capsys, m
 
 
 def test_a_tree_of_text_is_read_whole_with_warnings(load, capsys):
-    files = {"README.md": b"Read me.", "package.json": b"{\n}", "rows.txt": ROWS}
+    files = {"README.md": b"Read me.", "package.json": b"{\n}", "row.txt": b"{}\nA set."}
     for written in (files, {}):  # the second time from the cache
         assert bytes(load(written)) == b"".join(files.values())
         said = capsys.readouterr().err
-        assert "README.md as text" in said and "rows.txt looks like JSON lines" in said
+        assert "README.md as text" in said
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("end", ["é", "é and on", "ß“" + " " * 300_000 + "é"], ids=len)
+@pytest.mark.parametrize("before", [99, 199_999, 300_000])
+def test_the_first_accent_may_stand_anywhere(load, before, end, encoding):
+    prose = "x" * before + end
+    assert bytes(load({"a.txt": prose.encode(encoding)}, encoding="cp1252")) == prose.encode()
 
 
 def test_text_is_tokenized_once_until_it_or_the_cache_changes(load, tmp_path, monkeypatch):
