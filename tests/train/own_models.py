@@ -35,6 +35,50 @@ class Flat(nn.Embedding):
         return super().forward(tokens.flatten() if self.flatten else tokens)
 
 
+class Unmasked(nn.Sequential):
+    """Attends to every token. With `zero_head`, its first logits do not show that."""
+
+    def __init__(self, zero_head=False):
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        super().__init__(nn.Embedding(256, 8), layer, nn.Linear(8, 256))
+        if zero_head:
+            nn.init.zeros_(self[2].weight)
+
+
+class Noisy(nn.Embedding):
+    def __init__(self):
+        super().__init__(256, 256)
+        self.bias = nn.Parameter(torch.zeros(256))
+
+    def forward(self, tokens):
+        return nn.functional.dropout(super().forward(tokens)) + self.bias
+
+
+class Note:
+    pass
+
+
+class Remembering(nn.Embedding):
+    """Has extra state that grows with each pass, and that the logits depend on."""
+
+    def __init__(self, note=False):
+        super().__init__(256, 256)
+        self.extra = {"firsts": torch.zeros(0), "passes": {}, "note": Note() if note else None}
+
+    def forward(self, tokens):
+        if self.training:
+            self.extra["firsts"] = torch.cat([self.extra["firsts"], tokens[0, :1]])
+            self.extra["passes"][len(self.extra["passes"])] = [torch.ones(1)]
+        scale = self.extra["firsts"].sum() / 999 + sum(self.extra["passes"])
+        return super().forward(tokens) / (1 + scale)
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, extra):
+        self.extra = extra
+
+
 class Unusual(nn.Module):
     """Has a table that is no `nn.Embedding`, and a head with more rows than there are tokens."""
 

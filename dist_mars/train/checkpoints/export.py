@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dist_mars.train.checkpoints.extra_state import read_extra_state
 from dist_mars.train.checkpoints.manifest import Manifest, checkpoints_in, valid_checkpoints
 from dist_mars.train.checkpoints.new_folder import new_folder
 from dist_mars.train.checkpoints.reader import Reader
@@ -49,6 +49,8 @@ def export(run: str, out: Path, tokenizer: str | None = None) -> int:
             raise TrainError(f"no checkpoint in {run} is whole")
         folder, manifest = newest
         config = unflatten(manifest.config)
+        if extra := read_extra_state(Reader(folder)):
+            (scratch / "extra_state.pt").write_bytes(extra)
         if config["model"]["kind"] == "hf":
             _write_hugging_face(folder, manifest, scratch, tokenizer)
         elif tokenizer is not None:
@@ -64,12 +66,8 @@ def export(run: str, out: Path, tokenizer: str | None = None) -> int:
 def _weights(folder: Path) -> dict[str, Tensor]:
     """Loads the model's weights, without the optimizer's state. Tied ones become copies."""
     reader = Reader(folder)
-    weights = {
-        key: torch.empty(stored.size, dtype=stored.properties.dtype)
-        for key, stored in reader.weights().items()
-    }
-    reader.load({"model": weights}, alone=True)
-    return weights
+    weights = reader.read([f"model.{name}" for name in reader.weights()])
+    return {key.removeprefix("model."): weight for key, weight in weights.items()}
 
 
 def _write_hugging_face(folder: Path, manifest: Manifest, out: Path, given: str | None) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from dist_mars.train.checkpoints.reader import Reader
+from dist_mars.train.checkpoints.extra_state import load_extra_state, split_extra_state
+from dist_mars.train.checkpoints.reader import Reader, is_extra_state
 from dist_mars.train.errors import TrainError
 from dist_mars.train.models.weights import full_tensor, tied_names
 from dist_mars.train.strategy import Strategy
@@ -17,7 +18,7 @@ def named_state(strategy: Strategy) -> dict[str, Any]:
     for optimizer in strategy.local_optimizers:
         names = list(_parameters(strategy, optimizer))
         state.update({names[i]: dict(x) for i, x in optimizer.state_dict()["state"].items()})
-    return {"model": strategy.model.state_dict(), "optimizer": state}
+    return {**split_extra_state(strategy.model.state_dict()), "optimizer": state}
 
 
 def load_named_state(strategy: Strategy, reader: Reader) -> None:
@@ -44,9 +45,9 @@ def load_named_state(strategy: Strategy, reader: Reader) -> None:
                 scalar = not getattr(stored.state_dict_metadata[key], "size", ())
                 entry[field[0]] = torch.zeros(()) if scalar else torch.zeros_like(owned[name])
 
-    reader.load(state)
+    reader.load({"model": state["model"], "optimizer": state["optimizer"]})
 
-    strategy.model.load_state_dict(state["model"])
+    strategy.model.load_state_dict(state["model"] | load_extra_state(strategy.model, reader))
     for optimizer, options in zip(strategy.local_optimizers, groups):
         names = enumerate(_parameters(strategy, optimizer))
         loaded = {i: state["optimizer"][name] for i, name in names if name in state["optimizer"]}
@@ -55,7 +56,7 @@ def load_named_state(strategy: Strategy, reader: Reader) -> None:
 
 def shape_mismatch(strategy: Strategy, reader: Reader) -> str | None:
     """Describes the first tensor whose shape differs from the stored model's, if any."""
-    state = strategy.model.state_dict()
+    state = {k: x for k, x in strategy.model.state_dict().items() if not is_extra_state(k)}
     own = {name: tuple(x.shape) for name, x in state.items() if isinstance(x, torch.Tensor)}
     stored = {name: tuple(entry.size) for name, entry in reader.weights().items()}
     for name in {**own, **stored}:
@@ -67,14 +68,15 @@ def shape_mismatch(strategy: Strategy, reader: Reader) -> str | None:
 
 
 def load_weights(strategy: Strategy, reader: Reader) -> None:
-    tied, weights = tied_names(strategy.model), strategy.model.state_dict()
+    tied = tied_names(strategy.model)
+    weights = split_extra_state(strategy.model.state_dict())["model"]
     # Read tied tensors into separate buffers, or one would overwrite the other.
     weights.update({name: torch.empty_like(weights[name]) for name in tied})
     reader.load({"model": weights})
     for name, original in tied.items():
         if not torch.equal(full_tensor(weights[name]), full_tensor(weights[original])):
             raise TrainError(f"{name} and {original} are tied here, but differ in {reader.folder}")
-    strategy.model.load_state_dict(weights)
+    strategy.model.load_state_dict(weights | load_extra_state(strategy.model, reader))
 
 
 def _parameters(strategy: Strategy, optimizer: Optimizer) -> dict[str, torch.Tensor]:

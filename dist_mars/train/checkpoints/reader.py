@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import io
 import pickle
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,17 @@ class Reader(dcp.FileSystemReader):
             key.removeprefix("model."): entry
             for key, entry in self.metadata.state_dict_metadata.items()
             if key.startswith("model.") and isinstance(entry, TensorStorageMetadata)
+            if not is_extra_state(key)
         }
+
+    def read(self, keys: list[str]) -> dict[str, Any]:
+        """Returns the full values of these flattened keys, without the help of other ranks."""
+        values: dict[str, Any] = dict.fromkeys(keys)
+        for key in keys:
+            if isinstance(entry := self.metadata.state_dict_metadata[key], TensorStorageMetadata):
+                values[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
+        self.load(values, alone=True)
+        return values
 
     def load(self, state: dict[str, Any], alone: bool = False) -> None:
         """Loads into `state` in place. Every rank has to call it, unless `alone` is set."""
@@ -63,10 +74,32 @@ class Reader(dcp.FileSystemReader):
                 dcp.load(state, storage_reader=self, planner=_Planner(), no_dist=alone)
         except CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
-            if isinstance(cause, OSError):
+            if isinstance(cause, OSError | TrainError):
                 raise cause from None
             why = f"{first_line(cause):.200}; use another checkpoint"
             raise TrainError(f"cannot load {self.folder}: {why}") from None
+
+
+def is_extra_state(key: str) -> bool:
+    return "_extra_state" in key.split(".")
+
+
+def load_plain_data(file: io.BytesIO, what: str) -> Any:
+    """Unpickles through torch's allow-list. Tensors from a GPU go to this rank's, if it has one."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda() if location != "cpu" and torch.cuda.is_initialized() else storage
+
+    try:
+        return torch.load(file, place, weights_only=True)
+    except pickle.UnpicklingError as error:
+        advice = "use another checkpoint"
+        if found := re.search(r"GLOBAL (\S+) was not an allowed", str(error)):
+            advice = (
+                f"if you trust {found[1]:.80}, allow it with torch.serialization.add_safe_globals "
+                "in your model's module"
+            )
+        raise TrainError(f"{what} is more than plain data; {advice}") from None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -85,9 +118,6 @@ class _Unpickler(pickle.Unpickler):
 class _Planner(dcp.DefaultLoadPlanner):
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
         """Refuses a value that is not plain data, which torch would unpickle without a check."""
-        try:
-            torch.load(value, weights_only=True)
-        except pickle.UnpicklingError:
-            raise ValueError(f"{read_item.dest_index.fqn} is more than plain data") from None
+        load_plain_data(value, read_item.dest_index.fqn)
         value.seek(0)
         super().load_bytes(read_item, value)

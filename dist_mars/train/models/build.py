@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from dist_mars.train.errors import TrainError
+from dist_mars.train.models.causal import check_causal, probe_tokens, randomize_zeros
 from dist_mars.train.models.custom import build_custom
 from dist_mars.train.models.gpt import GPT
 from dist_mars.train.models.huggingface import HuggingFaceLM
@@ -34,7 +35,8 @@ def build_model(cfg: Config, strict: bool = True) -> Blueprint:
         lm = HuggingFaceLM(cfg.model, sharded=cfg.strategy.name == "fsdp2", strict=strict)
         built = Blueprint(lm, lm.vocab_size, partial(lm.initialize, cfg.seed))
     elif isinstance(cfg.model, CustomConfig):
-        built = Blueprint(build_custom(cfg.model), cfg.model.vocab_size, lambda device: None)
+        own = build_custom(cfg.model)
+        built = Blueprint(own, cfg.model.vocab_size, partial(_probe, own, cfg.model, cfg.autocast))
     else:
         assert isinstance(cfg.model, GPTConfig)
         with torch.device("meta"):
@@ -45,6 +47,15 @@ def build_model(cfg: Config, strict: bool = True) -> Blueprint:
             "model.activation_checkpointing needs the model's layers in an nn.ModuleList"
         )
     return built
+
+
+@torch.no_grad()
+def _probe(model: nn.Module, cfg: CustomConfig, bf16: bool | None, device: torch.device) -> None:
+    """Checks that a user's model is causal. It may run only at its own length, device and dtype."""
+    tokens = probe_tokens(cfg.vocab_size, cfg.seq_len, device)
+    with randomize_zeros(model), torch.autocast(device.type, torch.bfloat16, bool(bf16)):
+        logits, _ = logits_and_aux_loss(model.eval()(tokens), tokens)
+    check_causal(logits, f"model._target_={cfg._target_}")
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:

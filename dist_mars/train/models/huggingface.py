@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_mars.train.errors import TrainError
+from dist_mars.train.models.causal import check_causal, probe_tokens
 from dist_mars.train.models.weights import assign, full_tensor, init_weights, matrices_on_meta
 from dist_mars.train.settings.checks import MAX_LAYERS
 from dist_mars.train.settings.schema import HFConfig
@@ -70,17 +71,10 @@ class HuggingFaceLM(nn.Module):
 
     @torch.no_grad()
     def _check_causal(self, device: torch.device) -> None:
-        """Refuses a model that sees later tokens, as encoders such as BERT do."""
         self.eval()
-        token = self.vocab_size // 2  # special tokens are at the ends
         with _loading(_source(self._cfg)):  # sizes that do not fit each other show only now
-            logits, _ = self(torch.tensor([[token, token - 1], [token, token - 2]], device=device))
-        one, other = logits[:, 0]
-        # A mixture of experts rounds differently when a later token goes to another expert.
-        if (one - other).abs().max() > max(1e-4, torch.finfo(one.dtype).eps) * one.abs().max():
-            raise TrainError(
-                f"{_source(self._cfg)} is not causal: it sees the tokens that it has to predict"
-            )
+            logits, _ = self(probe_tokens(self.vocab_size, 2, device))
+        check_causal(logits, _source(self._cfg))
 
 
 def empty_lm(cfg: HFConfig) -> Any:

@@ -178,7 +178,7 @@ def test_a_class_from_the_working_folder_and_its_file_in_a_config_dir(
         ("own_models.Bigram", "missing 1 required .* 'widths'"),
         ("torch.nn.Tanh", "an nn.Module with parameters"),
         ("torch.nn.LazyLinear +model.out_features=256", "has lazy layers"),
-        ("own_models.Flat +model.flatten=true", r"but it returned \(80, 256\)"),
+        ("own_models.Flat +model.flatten=true", r"but it returned \(48, 256\)"),
         ("own_models.Flat +model.columns=100", "100 logits a token"),
         ("own_models.Flat model.activation_checkpointing=true", r"nn\.ModuleList"),
         ("own_models.Flat strategy.replicas=2", "must divide the 1 ranks"),
