@@ -46,7 +46,7 @@ def launch(args: list[str]) -> int:
     try:
         if any(arg in HELP for arg in args):
             first = next(iter(sweep.expand(overrides).values())) if multirun else overrides
-            print(help_text(first))
+            print(help_text(first, run_config(first)))
             return 0
         adopt_launcher()
         if started_as_rank():

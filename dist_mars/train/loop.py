@@ -13,12 +13,13 @@ from dist_mars.train.checkpoints.manifest import Progress, checkpoints_in, run_o
 from dist_mars.train.checkpoints.run_folder import claim, new_run_dir, set_aside, stored_config
 from dist_mars.train.checkpoints.store import Checkpoints
 from dist_mars.train.data.batches import train_batch, val_batches
-from dist_mars.train.data.corpus import Corpus, load_corpus
+from dist_mars.train.data.corpus import Corpus, check_keeps_held_out, load_corpus
 from dist_mars.train.errors import Diverged, TrainError, explain_errors, warn
 from dist_mars.train.files import replace_file
 from dist_mars.train.metrics import Metrics, Row, plot_loss
 from dist_mars.train.models.build import build_model
 from dist_mars.train.models.costs import check_fits
+from dist_mars.train.settings.checks import MAX_SKIPPED
 from dist_mars.train.settings.config import flatten, to_yaml
 from dist_mars.train.settings.schedule import end_of_hold, learning_rate
 from dist_mars.train.settings.schema import Config
@@ -47,6 +48,7 @@ def train(cfg: Config, world: World) -> Progress:
                 for key in ("init_from", "branch_from"):
                     if (origin := getattr(cfg, key)) is not None:
                         checkpoints_in(origin, f"{key}={origin}")
+        cfg = replace(cfg, autocast=uses_autocast(cfg, world))
         # A stored run's files are not checked again: its manifest shows if they have changed.
         resumed = stored_config(cfg.run_dir)
         stored = resumed or stored_config(cfg.branch_from) or {}
@@ -58,10 +60,10 @@ def train(cfg: Config, world: World) -> Progress:
             check_fits(blueprint.model, blueprint.vocab_size, here, world.device, world.size)
         with world.abort_on_error():
             vocab_size, shown = blueprint.vocab_size, cfg.log.progress
+            if stored and not resumed:
+                check_keeps_held_out(cfg.data, stored)
             corpus = load_corpus(cfg.data, cfg.model, vocab_size, shown, strict=not known)
-            fingerprint = corpus.fingerprint()
-            _check_ranks_agree(cfg, fingerprint, world)
-        cfg = replace(cfg, autocast=uses_autocast(cfg, world))
+            _check_ranks_agree(cfg, corpus.fingerprint(), world)
         strategy = Strategy(cfg, blueprint, world)
         with world.raise_on_all_ranks():
             if world.rank == 0 and claimed is None:
@@ -69,7 +71,7 @@ def train(cfg: Config, world: World) -> Progress:
         run_dir = world.gather(claimed or Path())[0]
         cfg = replace(cfg, run_dir=str(run_dir))
 
-        checkpoints = Checkpoints(cfg, fingerprint, strategy, world)
+        checkpoints = Checkpoints(cfg, corpus, strategy, world)
         progress = checkpoints.start()
         must_stop = stack.enter_context(stop_requests(cfg.timeout_seconds))
         chosen = summary(cfg, world, strategy, corpus, progress.step, checkpoints.source)
@@ -82,7 +84,8 @@ def train(cfg: Config, world: World) -> Progress:
                     warn(f"no checkpoint, so starting again; the old metrics are in {aside}")
                 replace_file(run_dir / "config.yaml", to_yaml(cfg))
                 source = run_of(checkpoints.source) if checkpoints.source else run_dir
-                metrics = stack.enter_context(closing(Metrics(cfg, run_dir, progress.step, source)))
+                metrics = Metrics(cfg, run_dir, progress.step, source, checkpoints.same_validation)
+                stack.enter_context(closing(metrics))
         failure: Exception | None = None
         try:
             _run_steps(cfg, world, strategy, corpus, checkpoints, metrics, progress, must_stop)
@@ -112,7 +115,7 @@ def _run_steps(
     progress: Progress,
     must_stop: Callable[[], bool],
 ) -> None:
-    """Runs the remaining steps. It syncs with the device only to log, validate or save."""
+    """Runs the remaining steps. It syncs with the device only when it reads their outcomes."""
     unread: list[Outcome] = []
     began = time.perf_counter()
     for step in range(progress.step + 1, cfg.steps + 1):
@@ -125,7 +128,9 @@ def _run_steps(
         saving = last or _due(step, cfg.checkpoint.every) or step == end_of_hold(cfg)
         # After a signal, the time that is left goes to the save.
         validating = step == cfg.steps or (_due(step, cfg.eval.every) and not stop)
-        if not (step == 1 or saving or validating or _due(step, cfg.log.every)):
+        logging = step == 1 or saving or validating or _due(step, cfg.log.every)
+        # The unread steps may all have been skipped, and MARS would raise at the next one.
+        if not logging and progress.skipped_in_a_row + len(unread) < MAX_SKIPPED:
             continue
 
         outcomes, unread = read_outcomes(unread, world), []
@@ -141,7 +146,7 @@ def _run_steps(
             fatal = not may_skip or progress.skipped_in_a_row >= cfg.max_skipped_in_a_row
             if metrics is not None and outcome["skipped"]:
                 warn(f"step {progress.step}: skipped an update, as the gradient held inf or NaN")
-            if metrics is not None and (newest or divergence or outcome["skipped"]):
+            if metrics is not None and ((newest and logging) or divergence or outcome["skipped"]):
                 metrics.write(row, sync=saving and newest)
             if divergence and fatal:
                 raise Diverged(

@@ -37,13 +37,18 @@ def read_metrics(run_dir: Path) -> list[Row]:
 
 
 class Metrics:
-    def __init__(self, cfg: Config, run_dir: Path, start: int, source: Path) -> None:
+    def __init__(
+        self, cfg: Config, run_dir: Path, start: int, source: Path, same_validation: bool = True
+    ) -> None:
         """Starts the log with the records up to step `start` from the run folder `source`."""
         self._run_dir = run_dir
         self._path = run_dir / "metrics.jsonl"
         self._failing = False
         # The steps after the checkpoint are about to be run, and logged, again.
         kept = [row for row in read_metrics(source) if row["step"] <= start]
+        for row in kept:
+            if "val_loss" in row and not same_validation:
+                row["old_val_loss"] = row.pop("val_loss")
         self.last_row: Row = kept[-1] if kept else {}
         replace_file(self._path, "".join(json.dumps(row) + "\n" for row in kept))
         self._board = None
@@ -52,6 +57,8 @@ class Metrics:
 
             with self._board_may_fail():
                 self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=start + 1)
+                if not same_validation:  # TensorBoard breaks a line at NaN
+                    self._board.add_scalar("val_loss", math.nan, start + 1)
         self._shown: dict[str, str] = {}
         self._bar = tqdm(
             total=cfg.steps,
@@ -122,6 +129,8 @@ def draw(rows: list[Row]) -> Any:
     loss, rate, norm = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
     loss.plot(*curve("loss"), linewidth=0.8, label="training")
     loss.plot(*curve("val_loss"), "o-", label="validation")
+    if (old := curve("old_val_loss"))[0]:
+        loss.plot(*old, "x", label="earlier validation sets")
     loss.set(ylabel="loss (nats per token)")
     loss.legend()
     # Crop the first steps and any spikes from the y axis, as they would flatten the rest.

@@ -27,6 +27,9 @@ class Strategy:
     def __init__(self, cfg: Config, blueprint: Blueprint, world: World) -> None:
         self._cfg, self.name = cfg, cfg.strategy.name
         self.model = model = blueprint.model
+        for key in ("replicas", "shard_size"):
+            if world.size % (size := getattr(cfg.strategy, key) or 1):
+                raise TrainError(f"strategy.{key}={size} must divide the {world.size} ranks")
         if self.name == "fsdp2":
             _shard_model(model, cfg, world)
         allocate(model, "cpu" if cfg.strategy.cpu_offload else world.device)
@@ -58,6 +61,13 @@ class Strategy:
         for optimizer in self.local_optimizers:
             if isinstance(optimizer, Mars):
                 optimizer._state.skip_limit.limit = math.inf  # the trainer has its own
+        try:
+            self._register_hook(first)
+        except ValueError as error:  # such as a shard_size that does not suit the nodes
+            raise TrainError(f"strategy={self.name}: {error}") from None
+
+    def _register_hook(self, first: Optimizer) -> None:
+        cfg = self._cfg
         if isinstance(first, ShardedMars) and self.name != "sharded":
             first.register_ddp(
                 self.wrapped,
@@ -98,8 +108,6 @@ def _shard_model(model: nn.Module, cfg: Config, world: World) -> None:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     replicas, param_dtype = cfg.strategy.replicas, low_precision(cfg.strategy.param_dtype)
-    if world.size % replicas:
-        raise TrainError(f"strategy.replicas={replicas} must divide the {world.size} ranks")
     sizes = {"replica": replicas} if replicas > 1 else {}
     sizes["shard"] = world.size // replicas
     # Without a reduce_dtype, FSDP2 would reduce in param_dtype.

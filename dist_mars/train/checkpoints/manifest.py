@@ -58,6 +58,8 @@ class Manifest:
     # For an export, which may run in another folder, or after model.name is gone.
     tokenizer: str | None = None
     model_files: dict[str, str] = field(default_factory=dict)
+    # The fingerprint of the validation tokens. Version 0.2 did not store it.
+    held_out: str | None = None
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -125,6 +127,14 @@ class Manifest:
             for key, was in stored.items()
             if config.get(key) != was and key not in free and not MAY_CHANGE.fullmatch(key)
         }
+
+    def same_validation(self, config: dict[str, Any], data: str, held_out: str) -> bool:
+        """Returns whether a run with this config and these fingerprints extends `val_loss`."""
+        changed = {key for key, value in config.items() if value != self.config.get(key)}
+        if self.held_out is not None:
+            return held_out == self.held_out and "eval.sequences" not in changed
+        keys = {"eval.sequences", "data.val_path", "data.val_fraction"}
+        return not changed & keys and (data == self.data or config["data.val_path"] is not None)
 
     def same_until_decay(self, config: dict[str, Any]) -> bool:
         """Returns whether the stored schedule and that of `config` agree until a wsd decay."""

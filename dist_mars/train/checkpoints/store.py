@@ -36,6 +36,7 @@ from dist_mars.train.checkpoints.named_state import (
 )
 from dist_mars.train.checkpoints.reader import Reader
 from dist_mars.train.checkpoints.run_folder import remove_partial_checkpoints
+from dist_mars.train.data.corpus import Corpus
 from dist_mars.train.errors import TrainError, warn_once
 from dist_mars.train.files import sync
 from dist_mars.train.models.huggingface import HuggingFaceLM
@@ -43,6 +44,7 @@ from dist_mars.train.settings.config import flatten
 from dist_mars.train.settings.optimizers import Group, choose_groups
 from dist_mars.train.settings.schedule import end_of_hold
 from dist_mars.train.settings.schema import Config, MarsConfig, OptimizerConfig
+from dist_mars.train.settings.stored import ORIGINS, same_path
 from dist_mars.train.strategy import Strategy
 from dist_mars.train.world import World
 
@@ -52,13 +54,15 @@ Failure = OSError | TrainError
 class Checkpoints:
     """Saves and loads a run's checkpoints. Every rank calls each method, in the same order."""
 
-    def __init__(self, cfg: Config, data: str, strategy: Strategy, world: World) -> None:
-        self._cfg, self._data, self._strategy, self._world = cfg, data, strategy, world
+    def __init__(self, cfg: Config, corpus: Corpus, strategy: Strategy, world: World) -> None:
+        self._cfg, self._strategy, self._world = cfg, strategy, world
+        self._data, self._held_out = corpus.fingerprint(), corpus.fingerprint(held_out=True)
         self._config, self._root = flatten(cfg), Path(str(cfg.run_dir), "checkpoints")
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[Failure | None] | None = None
         self.source: Path | None = None  # the checkpoint that `start` loaded
         self.resumed = False  # whether that is the run's own
+        self.same_validation = True  # whether its val_loss can be compared with this run's
 
     def start(self) -> Progress:
         """Loads the run's own newest checkpoint, or else what the config starts it from.
@@ -79,9 +83,12 @@ class Checkpoints:
     def _resume(self, folders: list[Path]) -> Progress:
         for folder, manifest in self._valid(folders):
             manifest.check_continues(folder, self._config, self._data)
-            for key in ("init_from", "branch_from"):
-                if self._config[key] not in (None, manifest.config.get(key)):
-                    warn_once(f"{key} is ignored, as run_dir has a checkpoint to resume from")
+            for key in ORIGINS:
+                if (typed := self._config[key]) and not same_path(typed, manifest.config.get(key)):
+                    raise TrainError(
+                        f"{key}={typed} contradicts {folder}, which did not start from there; "
+                        f"leave {key} out to resume, or use another run_dir"
+                    )
             self._restore(folder, manifest)
             if self._world.rank == 0:
                 # Kept for inspection, but no longer counted.
@@ -122,6 +129,9 @@ class Checkpoints:
         except (ValueError, TypeError) as error:
             raise TrainError(f"the groups in {folder} do not fit: {error}; use init_from") from None
         load_named_state(self._strategy, reader)
+        self.same_validation = manifest.same_validation(self._config, self._data, self._held_out)
+        if not self.same_validation:
+            warn_once("the validation set has changed, so earlier losses become old_val_loss")
         self.source = folder
 
     def _init_from(self, source: str, what: str) -> None:
@@ -205,6 +215,7 @@ class Checkpoints:
         if missing := [name for name in checksums if not (folder / name).exists()]:
             raise TrainError(f"rank 0 cannot see {missing[0]}; all nodes must share run_dir")
         manifest = Manifest(progress, self._config, self._data, checksums, self._strategy.groups)
+        manifest.held_out = self._held_out
         if isinstance(model := self._strategy.model, HuggingFaceLM):
             manifest.model_files = model.config_files
             if os.path.isdir(tokenizer := self._cfg.model.tokenizer):

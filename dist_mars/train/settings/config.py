@@ -24,13 +24,15 @@ from dist_mars.train.settings.schema import KINDS, Config, CustomConfig
 from dist_mars.train.settings.stored import (
     CHOICE_KEYS,
     NOT_INHERITED,
+    ORIGINS,
     dotted,
     inherited,
     is_within,
+    same_path,
     unflatten,
     with_later_keys,
 )
-from dist_mars.train.settings.yaml_files import MARK, MarkedFiles, UsersFiles
+from dist_mars.train.settings.yaml_files import MARK, MarkedFiles, UsersFiles, limit_interpolations
 
 CONFIG_DIR = Path(str(files("dist_mars.configs"))).resolve()
 GROUPS = ("model", "data", "optimizer", "strategy", "recipe")
@@ -49,6 +51,7 @@ TEXT_KEYS = (
 CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
 
 
+@limit_interpolations()
 def load_config(
     overrides: list[str], stored_in: Callable[[str], dict[str, Any] | None] = lambda folder: None
 ) -> Config:
@@ -61,11 +64,10 @@ def load_config(
             if not isinstance(composed.get(name), DictConfig):
                 raise TrainError(f"{name} is a group of keys, but the config gives it none")
         typed = None
-        for key in ("run_dir", "branch_from"):
+        for key in ("run_dir", *ORIGINS):
             if composed[key] is not None and (stored := stored_in(str(composed[key]))):
                 typed = _typed_keys(quoted, folders, composed, stored)
-                if key == "branch_from" and "data.path" in typed:
-                    typed.add("data")  # how the old files were read says nothing of the new
+                typed |= _not_inherited(key, typed, _values(composed), stored)
                 kept = unflatten(escape(inherited(stored, typed)))
                 today: Any = OmegaConf.to_container(composed)
                 composed = cast(DictConfig, OmegaConf.merge(kept, _select(typed, today)))
@@ -127,7 +129,7 @@ def escape(tree: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", tree) if isinstance(tree, str) else tree
 
 
-def help_text(overrides: list[str]) -> str:
+def help_text(overrides: list[str], cfg: Config) -> str:
     folders, _ = _take_config_dirs(overrides)
     groups = "\n".join(f"  {group}={'|'.join(_choices(group, folders))}" for group in GROUPS)
     return (
@@ -138,7 +140,7 @@ def help_text(overrides: list[str]) -> str:
         "  -m, --multirun          run a job for each mix of values, as in optimizer.lr=1e-3,3e-3\n"
         "  -cd, --config-dir=DIR   also look in DIR for choices, such as DIR/model/mine.yaml\n\n"
         f"groups:\n{groups}\n\nkeys, with the values that this command gives them:\n"
-        + "\n".join(f"  {line}" for line in to_yaml(load_config(overrides)).splitlines())
+        + "\n".join(f"  {line}" for line in to_yaml(cfg).splitlines())
     )
 
 
@@ -163,10 +165,28 @@ def _typed_keys(
     if "model._target_" in today:
         today["model.kind"] = "custom"
     for group, keys in CHOICE_KEYS.items():
+        if composed.init_from is not None:  # those weights replace the pretrained ones
+            keys = tuple(key for key in keys if not (key == "model.pretrained" and today.get(key)))
         choice, default, own = ([x.get(key) for key in keys] for x in (today, plain, stored))
         if choice != own and (group in named or choice != default):
             typed.add(group)
-    return typed | NOT_INHERITED
+    # data=stdlib stands for data.path=null, and data=files for any other path.
+    if f"data={'stdlib' if stored['data.path'] else 'files'}" in overrides:
+        typed.add("data.path")
+    return typed
+
+
+def _not_inherited(
+    origin: str, typed: set[str], today: dict[str, Any], stored: dict[str, Any]
+) -> set[str]:
+    """Returns the keys and groups that are not taken from the run that the key `origin` names."""
+    if origin == "run_dir":
+        return NOT_INHERITED
+    if origin == "init_from":
+        return {field.name for field in fields(Config)} - {"model"}
+    # How the old files were read says nothing about new ones.
+    other = "data.path" in typed and not same_path(today["data.path"], stored.get("data.path"))
+    return NOT_INHERITED | {*ORIGINS, *["data"] * other}
 
 
 def _select(typed: set[str], tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

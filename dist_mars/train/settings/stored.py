@@ -1,10 +1,12 @@
 """Reads a stored run's config. A resumed run keeps it, except for what the user sets again."""
 
+import os
 from dataclasses import MISSING, fields, is_dataclass
 from functools import reduce
 from typing import Any
 
 from dist_mars.train.errors import TrainError
+from dist_mars.train.settings.checks import MAX_SKIPPED
 from dist_mars.train.settings.schema import KINDS, Config
 
 # What a run did before it had one of these keys, where that is not the dataclass's default.
@@ -29,7 +31,8 @@ CHOICE_KEYS = {
     "strategy": ("strategy.name",),
 }
 # These describe the command or the machine, and the run folder may have moved to another.
-NOT_INHERITED = {"run_dir", "init_from", "branch_from", "nproc", "device", "data.cache_dir"}
+NOT_INHERITED = {"run_dir", "nproc", "device", "data.cache_dir"}
+ORIGINS = ("branch_from", "init_from")
 
 
 def has_required_keys(stored: dict[str, Any]) -> bool:
@@ -45,6 +48,8 @@ def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
     config = {key: WHEN_ABSENT.get(key, value) for key, value in _defaults(stored).items()} | stored
     if "strategy.compress" not in stored:  # in that release, false only cost memory
         config["strategy.shard_grads"] = True
+    if type(skips := config["max_skipped_in_a_row"]) is int:  # it once had no upper limit
+        config["max_skipped_in_a_row"] = min(skips, MAX_SKIPPED)
     return config
 
 
@@ -58,12 +63,20 @@ def inherited(stored: dict[str, Any], typed: set[str]) -> dict[str, Any]:
         if (key in known or key.startswith(open_ended)) and not is_within(key, typed)
     }
     for key, value in kept.items():
-        if key.endswith("._target_") or "'_target_':" in repr(value):
+        # transformers takes an attention implementation such as "org/repo" from the hub.
+        hub_kernel = "_implementation" in key and "/" in repr(value)
+        if hub_kernel or key.endswith("._target_") or "'_target_':" in repr(value):
             raise TrainError(
                 f"the run has {key}={value}, and code that only a checkpoint names is never run; "
                 "give the model as you did when the run began"
             )
     return kept
+
+
+def same_path(one: Any, other: Any) -> bool:
+    """Returns whether two values of a path key, which may be null, name the same place."""
+    first, second = (x and os.path.realpath(os.path.expanduser(str(x))) for x in (one, other))
+    return first == second
 
 
 def is_within(key: str, groups: set[str]) -> bool:

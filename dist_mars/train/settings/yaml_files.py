@@ -2,20 +2,26 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dist_mars.train.errors import TrainError
 
 MAX_BYTES = 1 << 18
 MAX_VALUES = 10_000
+MAX_INTERPOLATIONS = 1_000
+MAX_IN_ONE_VALUE = 10  # the time to parse them grows steeply as they nest
 MARK = "<from a file of the user's>"
 
 
@@ -37,9 +43,29 @@ def read_yaml(path: Path) -> str:
                 nodes += node.value
             if len(nodes) > MAX_VALUES:
                 raise ValueError(f"over {MAX_VALUES:,} values with its aliases; use fewer")
+        uses = [node.value.count("${") for node in nodes if isinstance(node, yaml.ScalarNode)]
+        if sum(uses) > MAX_INTERPOLATIONS or max(uses, default=0) > MAX_IN_ONE_VALUE:
+            raise ValueError(
+                f"over {MAX_IN_ONE_VALUE} interpolations in one value, or "
+                f"{MAX_INTERPOLATIONS:,} in all; use fewer"
+            )
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise _unreadable(path, error) from None
     return text
+
+
+@contextmanager
+def limit_interpolations() -> Iterator[None]:
+    """Bounds the `${...}` that OmegaConf resolves. Values that cite each other can multiply."""
+    resolve, calls = Container.resolve_parse_tree, count(1)
+
+    def counted(*args: Any, **options: Any) -> Any:
+        if next(calls) > MAX_INTERPOLATIONS:
+            raise TrainError(f"over {MAX_INTERPOLATIONS:,} interpolations to resolve; use fewer")
+        return resolve(*args, **options)
+
+    with patch.object(Container, "resolve_parse_tree", counted):
+        yield
 
 
 class UsersFiles(FileConfigSource):

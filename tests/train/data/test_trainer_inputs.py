@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from trainer_runs import TEXT, before_step, built, tiny, train_here, with_model
+from trainer_runs import TEXT, before_step, built, column, tiny, train_here, with_model
 
-from dist_mars import Mars
+from dist_mars import Mars, cli
 from dist_mars.train.checkpoints.export import export
+from dist_mars.train.checkpoints.manifest import Manifest
 from dist_mars.train.data import formats, rows
 from dist_mars.train.data.corpus import load_corpus
 from dist_mars.train.errors import TrainError
@@ -52,6 +53,53 @@ def test_a_run_that_began_on_such_files_goes_on(tmp_path, monkeypatch):
         patch.setattr(formats, "CODE", {".txt"})
         train_here([*run, "steps=1"])
     assert train_here([*run, "steps=2"]).step == 2
+
+
+def test_a_run_that_began_on_json_lines_as_text_goes_on(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text('{"body": "A line."}\n' * 50)
+    run = tiny(tmp_path, "run", f"data.path={tmp_path}/a.txt")
+    with monkeypatch.context() as patch:
+        patch.setattr("dist_mars.train.data.corpus.check_not_json_lines", lambda *_: None)
+        train_here([*run, "steps=1"])
+    assert train_here([*run, "steps=2"]).step == 2
+    with pytest.raises(TrainError, match="holds JSON lines"):  # although the cache has its tokens
+        corpus(tmp_path, *run)
+    assert corpus(tmp_path, *run, "data.text_field=null").train.read(0, 1) == ord("{")
+
+
+def test_a_branch_never_trains_on_its_sources_held_out_files(tmp_path):
+    path = folder_of(tmp_path, "a.txt,b.txt,c.txt")
+    train_here(tiny(tmp_path, "old", path, f"data.val_path={tmp_path}/data/b.txt", "steps=1"))
+    branch = tiny(tmp_path, "new", path, f"branch_from={tmp_path}/old", "steps=2")
+    for change in f"{path}/*.txt", "data.val_path=null", f"data.val_path={tmp_path}/data/c.txt":
+        with pytest.raises(TrainError, match=r"b\.txt: the run in branch_from held it out"):
+            train_here([*branch, change])
+    train_here(branch)
+    assert len(column(tmp_path / "new", "val_loss")) == 2
+
+
+@pytest.mark.parametrize("stored_fingerprint", [True, False])
+def test_another_validation_set_starts_another_curve(tmp_path, stored_fingerprint):
+    def run(steps, text):
+        (path := tmp_path / f"{len(text)}.txt").write_text(text, "utf-8")
+        train_here(tiny(tmp_path, "run", f"data.val_path={path}", f"steps={steps}"))
+        manifest = Manifest.read(folder := tmp_path / f"run/checkpoints/step-{steps:08d}")
+        manifest.held_out = manifest.held_out if stored_fingerprint else None
+        manifest.write(folder)
+        return column(tmp_path / "run", "val_loss")
+
+    run(1, TEXT[:99])
+    old, new = run(2, TEXT[:99]), run(3, TEXT[:200])
+    assert (len(old), len(new), column(tmp_path / "run", "old_val_loss")) == (2, 1, old)
+
+
+def test_a_resume_ignores_no_key_and_help_shows_its_values(tmp_path, capsys):
+    train_here(tiny(tmp_path, "run", "steps=1", "seed=77"))
+    with pytest.raises(TrainError, match="init_from=other contradicts"):
+        train_here(tiny(tmp_path, "run", "init_from=other"))
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main(["train", "--help", f"run_dir={tmp_path}/run"])
+    assert "seed: 77" in capsys.readouterr().out
 
 
 def test_a_line_of_too_many_values(tmp_path, monkeypatch):

@@ -60,6 +60,9 @@ def test_a_later_release_changes_neither_a_stored_key_nor_a_new_one(tmp_path, mo
         ("", "strategy.cpu_offload=true", {"strategy.name": "fsdp2"}),
         ("recipe=gpt2_small data.path=a steps=7", "recipe=gpt2_small", {"steps": 7}),
         ("", "recipe=gpt2_small", {"model.width": 768}),
+        ("data.path=a", "data=stdlib", {"data.path": None}),
+        ("data.path=a", "data=files", {"data.path": "a"}),
+        ("init_from=a", "", {"init_from": "a"}),
         (LLAMA, "", {"model.config.hidden_size": 16}),
         ("model=hf model.name=a", "model=hf", {"model.tokenizer": "a"}),
         ("optimizer=adamw data.path=${oc.env:HOME}", "", {"data.path": "${oc.env:HOME}"}),
@@ -68,6 +71,56 @@ def test_a_later_release_changes_neither_a_stored_key_nor_a_new_one(tmp_path, mo
 )
 def test_what_is_typed_and_what_is_stored(first, again, expected):
     assert flatten(resumed(first, again)).items() >= expected.items()
+
+
+HELD = "data.path=a data.val_path=a/b data.encoding=cp1252"
+ROPE = "model=hf model.pretrained=false +model.config.rope_theta=5"
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "expected"),
+    [
+        (HELD, "branch_from=old data.path=./a/", {"data.val_path": "a/b"}),
+        (HELD, "branch_from=old data.path=c", {"data.val_path": None, "data.encoding": None}),
+        (HELD, "branch_from=old data=stdlib", {"data.path": None, "data.val_path": None}),
+        ("init_from=a", "branch_from=old", {"init_from": None}),
+        (f"{HELD} model.heads=16", "init_from=old", {"model.heads": 16, "data.path": None}),
+        ("model.heads=16 seed=3", "init_from=old model.heads=8", {"model.heads": 8, "seed": 0}),
+        (ROPE, "init_from=old model=hf", {"model.config.rope_theta": 5}),
+        ("", "init_from=old model=gpt2_small", {"model.width": 768}),
+    ],
+)
+def test_what_a_new_run_takes_from_its_source(first, again, expected):
+    stored = {"old": flatten(load_config(first.split()))}
+    assert flatten(load_config(again.split(), stored.get)).items() >= expected.items()
+
+
+@pytest.mark.parametrize("first", [BIGRAM, f"{LLAMA} +model.config._attn_implementation=a/b"])
+def test_init_from_names_no_code(first):
+    with pytest.raises(TrainError, match="is never run"):
+        load_config(["init_from=old"], lambda _: flatten(load_config(first.split())))
+
+
+def test_a_limit_on_skips_stays_below_the_optimizers():
+    with pytest.raises(TrainError, match="at most 99"):
+        load_config(["max_skipped_in_a_row=100"])
+    stored = flatten(load_config([])) | {"max_skipped_in_a_row": 1000}
+    assert load_config(["run_dir=old"], lambda _: stored).max_skipped_in_a_row == 99
+
+
+@pytest.mark.parametrize("form", ['"%s%s%s"', '["%s", "%s", "%s"]'])
+def test_interpolations_that_multiply_are_refused(tmp_path, form):
+    def load(levels):
+        values = [f"a{n + 1}: {form.replace('%s', f'${{model.a{n}}}')}" for n in range(levels)]
+        (tmp_path / "model/mine.yaml").write_text(
+            "\n".join(["_target_: a.B", "seq_len: 8", "a0: x", *values])
+        )
+        return load_config(["-cd", str(tmp_path), "model=mine"])
+
+    (tmp_path / "model").mkdir()
+    assert str(load(2).model.arguments["a2"]).count("x") == 9
+    with pytest.raises(TrainError, match=r"^[^\n]*over 1,000 interpolations[^\n]*$"):
+        load(20)
 
 
 def test_a_file_of_the_users_counts_as_typed(tmp_path):
@@ -126,6 +179,7 @@ NINEFOLD = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
         (f"a0: &a0 x\n{NINEFOLD}", "aliases"),
         ("a: &a [*a]", "aliases"),
         ("a: " + "[" * 600, "nested too deeply"),
+        ("a: " + "${" * 11 + "b" + "}" * 11, "over 10 interpolations"),
         ("#" * 300_000, "bytes"),
         ("# café\n", "save it as UTF-8"),
         ("a: 1\na: 2", "duplicate key"),
