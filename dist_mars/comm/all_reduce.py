@@ -10,10 +10,9 @@ and is the only one to use the network.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from dist_mars.comm.collective import Stages
@@ -113,7 +112,7 @@ class QuantizedAllReduce:
         yield from _wait_later(work)
 
 
-def _wait_later(work: dist.Work | None) -> Stages:
+def _wait_later(work: Any) -> Stages:
     yield
     if work:
         work.wait()

@@ -12,13 +12,13 @@ class SkipLimit:
     """Counts whole steps that were skipped in a row. A GPU's count is read one step late."""
 
     def __init__(self) -> None:
-        self.limit: float = 100
+        self.limit = 100  # 0 for none
         self._count = torch.zeros((), dtype=torch.int64, device="cpu")
         self._unread: list[Readback] = []
 
     def count(self, step: Step) -> None:
         device = step.sums.device
-        if step.has_skipped is None or device.type == "meta" or capturing(device):
+        if not self.limit or step.has_skipped is None or step.sums.is_meta or capturing(device):
             return
         is_skipped = ~step.sums.detach()[:, USED].any() & step.has_skipped
         self._count = (self._count.to(device, non_blocking=step.sums.is_cuda) + 1) * is_skipped

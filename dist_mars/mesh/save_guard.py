@@ -36,10 +36,18 @@ _UNREPORTED: list[Finalize] = []  # fails the process at exit, unless a step rai
 
 
 class _WatchedMesh(DeviceMesh):
-    def __hash__(self) -> int:
-        # It equals the original, so that their DTensors mix. With the same hash, DTensor's cache
-        # could give a result the one mesh for the other.
-        return super().__hash__() ^ 1
+    """Is not `==` to the original, or DTensor's cache could give a result the one for the other.
+
+    It is not `!=` either, which is what DTensor asks before it mixes two tensors in an operation.
+    """
+
+    __hash__ = DeviceMesh.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _WatchedMesh and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not super().__eq__(other)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -19,7 +19,6 @@ from dist_mars.train.files import replace_file
 from dist_mars.train.metrics import Metrics, Row, plot_loss
 from dist_mars.train.models.build import build_model
 from dist_mars.train.models.costs import check_fits
-from dist_mars.train.settings.checks import MAX_SKIPPED
 from dist_mars.train.settings.config import flatten, to_yaml
 from dist_mars.train.settings.schedule import end_of_hold, learning_rate
 from dist_mars.train.settings.schema import Config
@@ -128,9 +127,7 @@ def _run_steps(
         saving = last or _due(step, cfg.checkpoint.every) or step == end_of_hold(cfg)
         # After a signal, the time that is left goes to the save.
         validating = step == cfg.steps or (_due(step, cfg.eval.every) and not stop)
-        logging = step == 1 or saving or validating or _due(step, cfg.log.every)
-        # The unread steps may all have been skipped, and MARS would raise at the next one.
-        if not logging and progress.skipped_in_a_row + len(unread) < MAX_SKIPPED:
+        if not (step == 1 or saving or validating or _due(step, cfg.log.every)):
             continue
 
         outcomes, unread = read_outcomes(unread, world), []

@@ -1,6 +1,5 @@
 """Distributes a model and its optimizer over the ranks, in the way that `strategy` names."""
 
-import math
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -60,7 +59,7 @@ class Strategy:
         self.mars = first if isinstance(first, (Mars, ShardedMars)) else None
         for optimizer in self.local_optimizers:
             if isinstance(optimizer, Mars):
-                optimizer._state.skip_limit.limit = math.inf  # the trainer has its own
+                optimizer._state.skip_limit.limit = 0  # the trainer has its own
         try:
             self._register_hook(first)
         except ValueError as error:  # such as a shard_size that does not suit the nodes

@@ -44,6 +44,8 @@ def test_every_copy_is_noticed_and_nothing_else(kind, tmp_path):
         optimizer.zero_grad()
     torch.save(on_cpu([optimizer.shard_state_dict(), model.state_dict()]), io.BytesIO())
     pickle.dumps([param.detach().float() * 1 for param in model.parameters()])
+    for param, entry in optimizer.state.items() if kind == "fsdp2" else ():
+        pickle.dumps(param.detach() + entry["exp_avg"])  # they still mix
     copy.copy(next(iter(optimizer.state.values()))["exp_avg"])
     dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=tmp_path)
     train(model, optimizer, 1)

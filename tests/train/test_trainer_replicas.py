@@ -75,14 +75,11 @@ def test_shard_size_reaches_the_hook_or_is_refused(tmp_path, one_rank, monkeypat
         train_here(tiny(tmp_path, "run", "strategy.shard_size=1"))
 
 
-def test_skips_are_counted_before_the_optimizers_limit_however_rare_the_rows(
-    tmp_path, one_rank, monkeypatch
-):
+def test_the_trainers_limit_on_skips_replaces_the_optimizers(tmp_path, one_rank, monkeypatch):
     def poison(number, batch):
-        assert number < 100
         batch[0].share = float("inf")
 
     before_step(monkeypatch, poison)
-    rare = "steps=500 log.every=500 eval.every=0 checkpoint.every=0 max_skipped_in_a_row=99"
-    with pytest.raises(Diverged, match="99 steps in a row"):
+    rare = "steps=110 log.every=500 eval.every=0 checkpoint.every=0 max_skipped_in_a_row=105"
+    with pytest.raises(Diverged, match="105 steps in a row"):
         train_here(tiny(tmp_path, "run", *rare.split()))

@@ -38,10 +38,7 @@ NOT_NEGATIVE = (
 BELOW_ONE = "data.val_fraction model.dropout"
 # Far beyond any real run, and short of what overflows or takes hours to fail.
 MAX_LAYERS = 10_000
-# MARS raises after 100 skipped steps in a row, and the trainer has to stop the run before that.
-MAX_SKIPPED = 99
 AT_MOST = {
-    "max_skipped_in_a_row": MAX_SKIPPED,
     "nproc": 1024,
     "optimizer.ns_steps": 99,
     "model.layers": MAX_LAYERS,

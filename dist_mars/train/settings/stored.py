@@ -6,7 +6,6 @@ from functools import reduce
 from typing import Any
 
 from dist_mars.train.errors import TrainError
-from dist_mars.train.settings.checks import MAX_SKIPPED
 from dist_mars.train.settings.schema import KINDS, Config
 
 # What a run did before it had one of these keys, where that is not the dataclass's default.
@@ -48,8 +47,6 @@ def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
     config = {key: WHEN_ABSENT.get(key, value) for key, value in _defaults(stored).items()} | stored
     if "strategy.compress" not in stored:  # in that release, false only cost memory
         config["strategy.shard_grads"] = True
-    if type(skips := config["max_skipped_in_a_row"]) is int:  # it once had no upper limit
-        config["max_skipped_in_a_row"] = min(skips, MAX_SKIPPED)
     return config
 
 

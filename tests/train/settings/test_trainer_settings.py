@@ -101,13 +101,6 @@ def test_init_from_names_no_code(first):
         load_config(["init_from=old"], lambda _: flatten(load_config(first.split())))
 
 
-def test_a_limit_on_skips_stays_below_the_optimizers():
-    with pytest.raises(TrainError, match="at most 99"):
-        load_config(["max_skipped_in_a_row=100"])
-    stored = flatten(load_config([])) | {"max_skipped_in_a_row": 1000}
-    assert load_config(["run_dir=old"], lambda _: stored).max_skipped_in_a_row == 99
-
-
 @pytest.mark.parametrize("form", ['"%s%s%s"', '["%s", "%s", "%s"]'])
 def test_interpolations_that_multiply_are_refused(tmp_path, form):
     def load(levels):
