@@ -1,4 +1,4 @@
-"""A plain DDP loop with the best set-up. It saves, and a second run goes on from there.
+"""A plain DDP loop with the recipe and compression. It saves, and a second run goes on from there.
 
 torchrun --standalone --nproc-per-node=2 examples/ddp.py
 torchrun --standalone --nproc-per-node=3 examples/ddp.py --steps=100
@@ -34,7 +34,7 @@ model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 256), nn.GELU(), nn.L
 ddp = DistributedDataParallel(model.to(device))
 
 opt = ShardedMars.for_model(ddp, lr=0.016)
-opt.register_ddp(ddp, overlap_gather=True, compress=True)
+opt.register_ddp(ddp, compress=True)
 
 warm_up = torch.optim.lr_scheduler.LinearLR(opt, start_factor=0.1, total_iters=10)
 done = 0
@@ -66,5 +66,4 @@ for step in range(done + 1, args.steps + 1):
             torch.save(saved | {"warm_up": warm_up.state_dict()}, partial)
             partial.replace(args.checkpoint)
 
-opt.wait_for_weights()
 dist.destroy_process_group()

@@ -143,7 +143,7 @@ def _run_steps(
             fatal = not may_skip or progress.skipped_in_a_row >= cfg.max_skipped_in_a_row
             if metrics is not None and outcome["skipped"]:
                 warn(f"step {progress.step}: skipped an update, as the gradient held inf or NaN")
-            if metrics is not None and ((newest and logging) or divergence or outcome["skipped"]):
+            if metrics is not None and (newest or divergence or outcome["skipped"]):
                 metrics.write(row, sync=saving and newest)
             if divergence and fatal:
                 raise Diverged(
