@@ -209,6 +209,7 @@ class Mars(Optimizer):
         """
         self._state.sharding.before_zero_grad()
         super().zero_grad(set_to_none)
+        self._state.sharding.step_check.after_zero_grad([] if set_to_none else self._state.params())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, such as a layer that was frozen. With ShardedMars, on every rank.
@@ -340,6 +341,7 @@ class Mars(Optimizer):
             >>> if whole := opt.full_state_dict(to=0):
             ...     torch.save(whole, "optimizer.pt")
         """
+        self._state.check_last_step()
         self._state.reshard()
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
         stored = write.gather_state(self._local_state_dict(for_dcp=False), keep)
@@ -348,7 +350,7 @@ class Mars(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads state and options. After an error, nothing has changed.
 
-        Call it on every rank. Only a shard in the present layout needs no other rank.
+        Call it on every rank, or the next step raises unless the ranks' step counts still agree.
 
         Args:
             state_dict: ours, timm's, ZeRO's, or that of torch's Adam, AdamW, Adamax or Muon. If
@@ -365,11 +367,11 @@ class Mars(Optimizer):
         state = self._state
         if "state" in stored:
             stored["state"] = save_guard.unpacked(stored["state"])
-        # A shard loads on its rank alone, as torchft needs. The next step compares the ranks.
+        # Only shards that must move need the other ranks. Else the next step compares the ranks.
         shards = [
             value for value in private.leaves(stored.get("state")) if isinstance(value, DTensor)
         ]
-        is_local = bool(shards) and state.sharding.is_in_this_layout(shards[0])
+        is_local = not shards or state.sharding.is_in_this_layout(shards[0])
 
         def load() -> tuple[list[dict[str, Any]], dict[Any, Any]]:
             live, theirs = read.arranged(state.groups, stored)
@@ -383,7 +385,7 @@ class Mars(Optimizer):
                 load, read.describe, "the state", state.params(),
             )  # fmt: skip
         state.sharding.before_load()
-        state.sharding.step_check.has_loaded |= is_local
+        state.sharding.step_check.has_loaded = True
         state.drop_plan()
         self.state, state.consolidated = defaultdict(dict, entries), {}
         for live, group in zip(self.param_groups, groups):

@@ -154,9 +154,14 @@ class OptimizerState:
         self.sharding.after_step(self.entries)
         self.skip_limit.check()
 
+    def check_last_step(self) -> None:
+        """Raises if GPU ranks disagreed in the last step. Call it on every rank."""
+        if self.plan:
+            self.sharding.step_check.read(self.process_groups(), self.plan)
+
     def set_sharding(self, sharding: Sharding) -> None:
         self.drop_plan()
-        self.sharding = sharding
+        sharding.step_check, self.sharding = self.sharding.step_check, sharding
         self.reshard()
 
     def drop_plan(self) -> None:

@@ -21,14 +21,16 @@ def orthogonalize(
     if len(x) == 1:  # on a CPU, only the products of single matrices read a slice in place
         x = x[0]
     on_gram = is_bounded and 2 * max(rows, cols) >= 3 * min(rows, cols)
-    for count in _runs(steps, on_gram, x.dtype):
+    runs = _runs(steps, on_gram, x.dtype)
+    for i, count in enumerate(runs):
         wide = x.mT if rows > cols else x
         r = _symmetric(wide, wide, None, 0.0, scale * scale)
         z = _symmetric(r, r, r, b, c)
         # A single step adds a X in the product, where rounding cannot scale every singular value.
         q = z if count == 1 else _steps_on_gram(r, z, count, coefficients)
         left, right = (x, q) if rows > cols else (q, x)
-        x, scale = _product(left, right, x if count == 1 else None, scale * a, scale), 1.0
+        factor = scale if i == len(runs) - 1 else 1.0
+        x = _product(left, right, x if count == 1 else None, factor * a, factor)
     return (x if steps > 0 else x * scale).to(torch.bfloat16).reshape(matrices.shape)
 
 
@@ -129,8 +131,9 @@ def batch_size(matrices: Tensor) -> int:
 def _normalize(x: Tensor, floor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
     """Returns matrices in `dtype` that have a norm of 1 once the number multiplies them."""
     norm = torch.linalg.vector_norm(x, dim=[1, 2], keepdim=True, dtype=torch.float64)
-    inverse = norm.maximum(floor.view(-1, 1, 1)).reciprocal().clamp(min=2.0**-126)
+    inverse = norm.maximum(floor.view(-1, 1, 1)).reciprocal().clamp(max=2.0**120)
     if dtype == torch.bfloat16 and x.is_cpu and len(x) == 1 and not x.requires_grad:
-        power = inverse.log2().floor().exp2()  # rounds nothing, unlike the whole factor
+        power = inverse.log2().floor().clamp(min=-126.0).exp2()  # rounds nothing, unlike `inverse`
         return x * power.to(dtype), float(inverse / power)
-    return (x * inverse.float()).to(dtype), 1.0
+    boost = 128.0 if dtype == torch.float16 else 1.0  # or a quiet row would round to zero
+    return (x * (inverse * boost).float()).to(dtype), 1 / boost

@@ -23,7 +23,7 @@ class Gradient(NamedTuple):
     """One parameter's place in the flat buffer that FSDP2 reduces."""
 
     param: Tensor
-    local_shape: torch.Size
+    shape: torch.Size  # of this rank's shard, with any padding that lies inside it
     padded_numel: int
 
 
@@ -71,10 +71,11 @@ class _Redirected:
 
     def allreduce(self, tensors: list[Tensor], options: Any) -> None:
         # Only FSDP2's own list says which parameters had a gradient, and in what order.
-        gradients = [
-            Gradient(p.sharded_param, p.sharded_size, p.padded_sharded_param_size.numel())
-            for p in introspection.caller_variable("foreach_reduce", "fsdp_params")
-        ]
+        gradients = []
+        for p in introspection.caller_variable("foreach_reduce", "fsdp_params"):
+            padded = p.padded_sharded_param_size
+            shape = padded if p.fsdp_placement.dim else p.sharded_size
+            gradients.append(Gradient(p.sharded_param, shape, padded.numel()))
         if sum(gradient.padded_numel for gradient in gradients) != tensors[0].numel():
             raise RuntimeError("register_fsdp does not know this release's layout of gradients")
         self._function(tensors[0], gradients, options.reduceOp == dist.ReduceOp.AVG)

@@ -29,7 +29,9 @@ def is_bank(info: ParamInfo) -> bool:
     if info.param.ndim != 3 or not info.is_bare or is_embedding_or_vector(info):
         return False
     count, *sides = info.param.shape
-    is_named = _BANK.search(info.label) and not re.search("conv|filter", info.name, re.I)
+    is_named = _BANK.search(info.label) and not re.search(
+        "conv|filter|head|codebook", info.name, re.I
+    )
     # A filter of (out, in, width) has a short last side, and seldom more inputs than outputs.
     return bool(is_named) and min(sides) >= 16 and 1 < count <= max(sides)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -48,9 +49,9 @@ class FsdpSharding(Sharding):
 
     def __init__(self, model: nn.Module, compress: bool, owner: Any) -> None:
         super().__init__()
-        self._compress, self._owner = compress, owner  # an OptimizerState, for its step counts
+        # The model holds us, and must not keep the OptimizerState alive, whose step counts we read.
+        self._compress, self._owner = compress, weakref.ref(owner)
         self._groups = [g for g in fsdp.param_groups(model) if g.replicas and g.replicas.size() > 1]
-        self._index = {id(param): i for i, param in enumerate(model.parameters())}
         self._all_reduces: dict[tuple, _AllReduce] = {}
         self._calls: Counter[fsdp.ParamGroup] = Counter()  # since the last step
         self._subgroups: list[Subgroups] = []
@@ -84,15 +85,19 @@ class FsdpSharding(Sharding):
         gradients: list[fsdp.Gradient], average: bool,
     ) -> None:  # fmt: skip
         self.traffic.start_iteration()
-        indices = [self._index.get(id(gradient.param), 0) for gradient in gradients]
-        if (key := (group, buffer.dtype, *indices)) not in self._all_reduces:
+        if (
+            key := (group, buffer.dtype, *(id(g.param) for g in gradients))
+        ) not in self._all_reduces:
             if len(self._all_reduces) > 4 * len(self._groups):  # the unused parameters may vary
                 del self._all_reduces[next(iter(self._all_reduces))]
-            self._all_reduces[key] = _AllReduce(gradients, indices, buffer, between)
+            self._all_reduces[key] = _AllReduce(
+                gradients, self._groups.index(group), buffer, between
+            )
         # The noise follows from a step count, so that a resume is bit-equal. Each further
         # backward before a step gets other noise.
-        steps = (self._owner.entries.get(gradient.param, {}).get("step") for gradient in gradients)
-        step = next((step for step in steps if step is not None), None)
+        state = getattr(self._owner(), "entries", {})
+        entries = itertools.chain((state.get(g.param) for g in gradients), state.values())
+        step = next((entry["step"] for entry in entries if entry), None)
         counter = self._all_reduces[key].counter.fill_(4099 * (self._calls[group] % 2048))
         if step is not None:
             counter += step
@@ -126,16 +131,18 @@ class _AllReduce:
     """Reduces one of FSDP2's flat buffers: its matrices in 8 bits, and the rest exactly."""
 
     def __init__(
-        self, gradients: list[fsdp.Gradient], indices: list[int], like: Tensor,
+        self, gradients: list[fsdp.Gradient], number: int, like: Tensor,
         between: ReplicaGroups,
     ) -> None:  # fmt: skip
         self.counter, self._comm = like.new_zeros((), dtype=torch.float32), between.everyone
         matrices, self._exact = [], []
         starts = itertools.accumulate([0, *(gradient.padded_numel for gradient in gradients)])
-        for (param, shape, _), index, start in zip(gradients, indices, starts):
+        for (param, shape, _), start in zip(gradients, starts):
             if _is_quantized(param) and can_quantize(like) and shape.numel():
                 # Not by the global rank: tensor parallelism's copies of a weight must stay equal.
-                seed = Seed(hash((self._comm.group.rank(), index)) & 0xFFFFFFFF, self.counter)
+                seed = Seed(
+                    hash((self._comm.group.rank(), number, start)) & 0xFFFFFFFF, self.counter
+                )
                 matrices.append(Matrix(start, shape, seed))
             elif shape.numel():
                 self._exact.append(slice(start, start + shape.numel()))

@@ -19,6 +19,7 @@ from dist_mars.kernels.dispatch import SPARSE
 from dist_mars.mesh.replica_sync import ReplicaSync
 from dist_mars.mesh.shard import DTensorShard
 from dist_mars.mesh.step_check import StepCheck
+from dist_mars.primitives.upload import upload
 
 
 class Sharding:
@@ -69,7 +70,20 @@ class Sharding:
             grads = list(map(local_grad, grads, plan.shards))
         elif error:
             raise RuntimeError(error)
-        return Step(plan.kernels, grads, settings, plan.comm, scaling)
+        return self._step_on(grads, plan, settings, scaling)
+
+    def _step_on(
+        self, grads: Sequence[Tensor | None], plan: StepPlan, settings: Settings, scaling: Scaling,
+        sums: Tensor | None = None,
+    ) -> Step:  # fmt: skip
+        # GPU ranks learn a step late if they differ in which gradients are None. So as not to hang
+        # before that, they all send the same matrices.
+        used = None
+        if self.step_check.is_late and not settings.elementwise and any(g is None for g in grads):
+            used = upload([grad is not None for grad in grads], torch.float64, plan.kernels.device)
+            pairs = zip(grads, plan.shards)
+            grads = [torch.zeros_like(shard.weight) if g is None else g for g, shard in pairs]
+        return Step(plan.kernels, grads, settings, plan.comm, scaling, used, sums)
 
     def after_step(self, state: State) -> None:
         self.all_gather_params()

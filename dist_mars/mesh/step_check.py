@@ -7,13 +7,16 @@ numbers differ do the ranks trade descriptions, to name the difference.
 
 import zlib
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from dist_mars.comm.agreement import check_ranks_agree, gather_objects
+from dist_mars.compat import private
 from dist_mars.engine.plan import StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.mesh.shard import DTensorShard
@@ -39,28 +42,38 @@ class _Message(NamedTuple):
 class _Facts(NamedTuple):
     options: dict[int, Any]  # by group
     no_grad: list[int]  # the positions of the parameters whose gradient is None
+    is_zeroed: bool  # by zero_grad(set_to_none=False), with no backward since
     has_written: bool
 
 
 class StepCheck:
     def __init__(self) -> None:
-        self.has_loaded = False  # since the last step, without the other ranks
+        self.has_loaded = False  # since the last step
+        self.is_late = False  # whether the last call left its result unread
+        self._zeroed: list[Any] = []
         self._unread: tuple[Readback, _Facts, list[Tensor]] | None = None
+
+    def after_zero_grad(self, params: Sequence[Tensor]) -> None:
+        self._zeroed = _first_gradient(params)
+
+    def read(self, groups: Sequence[dist.ProcessGroup], plan: StepPlan) -> None:
+        """Raises for a difference that GPU ranks had in their last step."""
+        unread, self._unread = self._unread, None
+        if unread:
+            _judge(unread[0].tolist(), *unread[1:], groups, plan, None)
 
     def __call__(
         self, groups: Sequence[dist.ProcessGroup], plan: StepPlan, settings: Settings,
         error: str | None, has_written: bool = False,
-    ) -> bool:  # fmt: skip
-        """Raises any rank's `error`, or for a difference. Returns whether any rank has written."""
+    ) -> _Message:  # fmt: skip
+        """Raises any rank's `error`, or for a difference. On CPUs, returns what any rank says."""
         shared = [(i, s) for i, s in enumerate(plan.shards) if isinstance(s, DTensorShard)]
         device = _device_of(shared[0][1]) if shared else torch.device("meta")
         if error and device.type != "cpu":
             raise RuntimeError(error)
         if device.type == "meta" or capturing(device):
-            return has_written
-        unread, self._unread = self._unread, None
-        if unread:
-            _judge(unread[0].tolist(), *unread[1:], groups, plan, None)
+            return _Message(has_written=has_written)
+        self.read(groups, plan)
         # A scheduler writes a tensor lr in place, so it is compared on its device, in a copy.
         options = {g: settings.groups[g] for g in sorted({plan.groups[i] for i, _ in shared})}
         lrs = [o.lr.detach().clone() for o in options.values() if isinstance(o.lr, Tensor)]
@@ -69,15 +82,23 @@ class StepCheck:
             options[g] = o._replace(lr=lr, foreach=None, fused=None)  # type: ignore[arg-type]
         no_grad = [plan.positions[i] for i, shard in shared if shard.param.grad is None]
         # CPU ranks can still all measure again. GPU ranks have to agree on it by themselves.
-        facts = _Facts(options, no_grad, has_written and device.type != "cpu")
+        self.is_late = device.type != "cpu"
+        is_zeroed = bool(self._zeroed) and self._zeroed == _first_gradient(plan.params)
+        facts = _Facts(options, no_grad, is_zeroed, has_written and self.is_late)
         digest = zlib.crc32(repr(facts).encode())
         message = _Message(0, bool(error), has_written, self.has_loaded, digest)
         self.has_loaded = False
         bounds = _bounds(message, lrs, device, groups)
-        if device.type == "cpu":
+        if not self.is_late:
             return _judge(bounds.tolist(), facts, lrs, groups, plan, error)
         self._unread = Readback(bounds), facts, lrs
-        return has_written
+        return _Message(has_written=has_written)
+
+
+def _first_gradient(params: Sequence[Tensor]) -> list[Any]:
+    """Returns a value that changes when a backward adds to the first gradient."""
+    grads = islice((p.grad for p in params if p.grad is not None and p.requires_grad), 1)
+    return [(WeakIdRef(grad), private.version(private.local(grad))) for grad in grads]
 
 
 def check_all_ranks_read(device: torch.device, group: dist.ProcessGroup) -> None:
@@ -122,7 +143,7 @@ def _raise_for_misuse(
 def _judge(
     bounds: list[list[float]], facts: _Facts, lrs: list[Tensor],
     groups: Sequence[dist.ProcessGroup], plan: StepPlan, error: str | None,
-) -> bool:  # fmt: skip
+) -> _Message:  # fmt: skip
     most, least = _unpack(bounds)
     _raise_for_misuse(most, least, groups, error)
     if most.has_loaded or (most.digest, most.tensor_lr) != (least.digest, least.tensor_lr):
@@ -134,7 +155,7 @@ def _judge(
                 f"{difference}. Every rank must load the same state, run the scheduler, and clear "
                 "or change the same gradients."
             ) from None
-    return bool(most.has_written)
+    return most
 
 
 def _describe(facts: _Facts, lrs: list[Tensor], plan: StepPlan) -> list[str]:
@@ -151,4 +172,5 @@ def _describe(facts: _Facts, lrs: list[Tensor], plan: StepPlan) -> list[str]:
                 f"{'no' if position in no_grad else 'a'} gradient for parameter {position}"
             )
             lines.append(f"step {int(tensor.state['step'])} for parameter {position}")
+    lines.append(f"{'' if facts.is_zeroed else 'not '}zeroed the gradients after backward")
     return [*lines, f"{'' if facts.has_written else 'not '}written to .grad after backward"]

@@ -158,6 +158,7 @@ class ShardedMars(Mars, Joinable):
             >>> opt.unregister_ddp()
         """
         if self._hook and self._hook.serves(self):
+            self._state.check_last_step()
             self._hook.release()
 
     def gather_grads(self) -> None:

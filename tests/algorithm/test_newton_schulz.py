@@ -64,6 +64,13 @@ def test_low_rank_in_a_few_rows_does_not_overshoot(dtype):
     assert torch.linalg.matrix_norm(ours(matrices.bfloat16(), dtype), 2).max() < 1.3
 
 
+def test_fp16_keeps_a_quiet_row():
+    matrix = torch.randn(1, 64, 256).bfloat16()
+    matrix[0, 3] *= 2.0**-19  # after normalising, as small as 1e-4 of a row in a large matrix
+    expected = plain(matrix[0].double(), 5, USUAL)[3]
+    assert torch.cosine_similarity(ours(matrix, torch.float16)[0, 3], expected, 0) > 0.98
+
+
 def test_coefficients_that_let_values_grow_are_kept_out_of_fp16():
     assert newton_schulz._is_bounded(USUAL, 100)
     assert not newton_schulz._is_bounded((8.3, -23.6, 17.3), 5)

@@ -24,6 +24,7 @@ def rules(optimizer):
 def test_banks_of_matrices_are_hidden_and_tables_and_filters_are_not():
     banks = dict(attn_bank=(6, 128, 32), mlp_up=(6, 128, 32), qkv_w=(3, 32, 32))
     others = dict(pos_embed=(4, 16, 32), conv_weight=(8, 32, 16), fc_weight=(32, 32, 3))
+    others |= dict(head_weights=(2, 50, 32), codebook_weight=(2, 64, 16))
     model = model_with(**banks, **others)
     model["conv"] = nn.Conv1d(32, 16, 16)
     found = rules(Mars.for_model(model, 0.01))
@@ -31,6 +32,13 @@ def test_banks_of_matrices_are_hidden_and_tables_and_filters_are_not():
     assert {found[name] for name in (*others, "embed.weight", "lm_head.weight")} == {
         ("adamw", False)
     }
+
+
+def test_a_run_whose_banks_took_adamw_keeps_that_rule():
+    model, earlier = model_with(attn_bank=(6, 32, 32)), {"*bank": {"mars_type": "adamw"}}
+    optimizer = Mars.for_model(model, 0.01)
+    optimizer.load_state_dict(Mars.for_model(model, 0.01, overrides=earlier).state_dict())
+    assert rules(optimizer)["attn_bank"][0] == "adamw"
 
 
 def test_unknown_tensors_that_hold_most_of_the_weights_are_refused():

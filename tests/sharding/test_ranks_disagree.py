@@ -39,6 +39,7 @@ def test_an_option_a_gradient_or_a_load_on_one_rank(kind):
     for change, message in [
         (lambda o, _: o.param_groups[0].update(lr=0.5), r"rank 1 has lr=0.5 in group 0"),
         (lambda o, _: o.zero_grad(), "rank 1 has no gradient for parameter 0"),
+        (lambda o, _: o.zero_grad(set_to_none=False), "rank 1 has zeroed the gradients"),
         (lambda o, old: o.load_state_dict(old), "step 2 for parameter 0, but rank 1 has step 1"),
     ]:
         model, optimizer = build(kind, mars_type="normuon")
@@ -48,6 +49,19 @@ def test_an_option_a_gradient_or_a_load_on_one_rank(kind):
     model, optimizer = build(kind, lr=torch.tensor(0.25))
     train(model, optimizer, 1)
     assert_refused(model, optimizer, "has lr=0.5", lambda: optimizer.param_groups[0]["lr"].mul_(2))
+
+
+@pytest.mark.ranks(2)
+def test_a_rollback_after_consolidating_and_shards_of_two_steps_before_register_ddp():
+    ddp, optimizer = sharded("hook")
+    early = copy.deepcopy(train(ddp, optimizer, 1).shard_state_dict())
+    train(ddp, optimizer, 1).consolidate_state_dict()
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))  # full on rank 0 alone
+    late = copy.deepcopy(train(ddp, optimizer, 1).shard_state_dict())
+    ddp, optimizer = sharded("no hook")
+    optimizer.load_state_dict([early, late][dist.get_rank()])
+    optimizer.register_ddp(ddp)
+    assert_refused(ddp, optimizer, "step 1 for parameter 0, but rank 1 has step 3")
 
 
 @pytest.mark.ranks(2)

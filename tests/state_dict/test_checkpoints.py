@@ -165,27 +165,29 @@ def test_bad_state_dicts():
     for kind in "in backward", "fsdp2":
         model, optimizer = build(kind)
         old = through_a_file(train(model, optimizer, 2).shard_state_dict())
-        first, full = [old], optimizer.full_state_dict()
+        first = [old]
         dist.broadcast_object_list(first)
         train(model, optimizer, 2, 2)
         for damage, message in [
             (wrong_shape, r"parameter 1: exp_avg has shape \(2,\)"),
             (lacks_a_buffer, "lacks last_grad"),
-            (lacks_a_parameter, "rank 1 has no state for parameter 1"),
             (newer, "format version 3.*upgrade"),
             (rank_0s, "another rank's shard.*full_state_dict"),
         ]:
-            # A full state dict is refused on every rank, and a shard on its own.
-            stored = through_a_file(old if damage is rank_0s else full)
+            stored = through_a_file(old)
             stored["param_groups"][0]["lr"] = 9.0
             if dist.get_rank() == 1:
                 damage(stored)
-            if dist.get_rank() == 1 or damage is not rank_0s:
                 with pytest.raises(ValueError, match=message):
                     optimizer.load_state_dict(stored)
         with pytest.raises(ValueError, match="one rank's shard, and the others are missing"):
             build("alone")[1].load_state_dict(old)
         assert_same_training(train(model, optimizer, 5, 4), timm_run(Net(**AWKWARD)))
+        if dist.get_rank() == 1:
+            lacks_a_parameter(old)
+        optimizer.load_state_dict(old)
+        with pytest.raises(RuntimeError, match=r"rank 1 has step [01] for parameter 1"):
+            train(model, optimizer, 1)
 
 
 def test_a_loaded_state_dict_is_not_shared():

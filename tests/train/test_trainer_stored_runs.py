@@ -46,9 +46,9 @@ def test_a_run_goes_on_as_its_release_would(resumed, name):
     assert column(run, "step") == [4, 5, 6]
     losses = json.loads((run / "losses_4_to_6.json").read_text())
     assert column(run) == pytest.approx(losses, rel=2e-5)
-    # Newton-Schulz runs in bf16, where another CPU may round otherwise. A step moves by 1e-2.
+    # Those releases rounded every product of Newton-Schulz to bf16. Three steps move by 3e-2.
     weights = load_file(run / "step_6.safetensors")
-    torch.testing.assert_close(read_checkpoint(run)["model"], weights, rtol=0, atol=2e-4)
+    torch.testing.assert_close(read_checkpoint(run)["model"], weights, rtol=0, atol=1.5e-3)
 
 
 @pytest.mark.parametrize("optimizer", ["mars_muon", "mars_normuon", "muon"])

@@ -86,7 +86,9 @@ class CollectiveFactory:
                 quantizer = make_quantizer(layout, seeds(spec.rank))  # the same in every replica
                 gather = quantized.AllGather(layout, self.for_params, quantizer, self._relays)
                 in_place = False
-        all_reduce = self._all_reduce(layout, seeds(rank, 0) if is_quantized else [])
+        # Not by the rank: a tensor that is not split must stay equal within its replica.
+        key = self._topology.grid.index(self._topology.row), spec.rank * spec.is_split
+        all_reduce = self._all_reduce(layout, seeds(*key) if is_quantized else [])
         exact = select.all_gather(layout, self.for_grads)
         return Collectives(reduce, all_reduce, gather, exact, in_place)
 

@@ -30,7 +30,7 @@ from dist_mars.sharding.ddp.grads import Grads
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.reducer import Reducer
 from dist_mars.sharding.ddp.shard import ParamShard
-from dist_mars.sharding.ddp.sharding import DdpSharding, step_on_shards
+from dist_mars.sharding.ddp.sharding import DdpSharding, local_grads
 from dist_mars.sharding.ddp.stepping_reducer import SteppingReducer
 from dist_mars.sharding.ddp.topology import Topology, default_shard_size
 from dist_mars.sharding.ddp.training_state import Iteration
@@ -102,8 +102,8 @@ class HookSharding(DdpSharding):
         state: State, error: str | None,
     ) -> Step:  # fmt: skip
         sums, applied, misuse = self.reducer.end_iteration(plan, settings, params, state)
-        has_written = self.step_check([self.group], plan, settings, error or misuse, sums is None)
-        self._replica_check.compare_weights_once(plan.params, self.group)
+        any_rank = self.step_check([self.group], plan, settings, error or misuse, sums is None)
+        self._replica_check.compare_weights(plan.params, self.group, bool(any_rank.has_loaded))
         if applied:
             grads = self.reducer.grad_shards()
             return Step(plan.kernels, grads, settings, plan.comm, scaling, None, sums, applied)
@@ -111,7 +111,8 @@ class HookSharding(DdpSharding):
             # A rank that alone has written to `.grad` measures again, and must not wait for ever.
             plan.comm.start_all_reduce(torch.zeros_like(sums), GG, USED)()
         self.copy_from_model()
-        return step_on_shards(plan, settings, scaling, None if has_written else sums)
+        sums = None if any_rank.has_written else sums
+        return self._step_on(local_grads(plan), plan, settings, scaling, sums)
 
     def all_gather_params(self, exact: bool = False) -> None:
         if exact or not self.overlap:

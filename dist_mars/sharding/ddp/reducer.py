@@ -186,13 +186,14 @@ class Reducer:
     def close(self) -> None:
         """Leaves the full mean in any `.grad` that is left, as DDP would have."""
         params, group = self.params, self.iteration.group
-        # One rank alone may have run a backward, so the ranks first agree on what to do.
+        # One rank alone may have run a backward or zero_grad(), so the ranks first agree.
         flags = [p.grad is not None for p in params]
         flags.append(self.iteration.state is TrainingState.ACCUMULATING)
         dist.all_reduce(counts := upload(flags, torch.int32, params[0].device), group=group)
         *present, accumulating = counts.tolist()
-        self.grads.close(as_local=accumulating > 0)
-        for param in itertools.compress(params, present) if accumulating else ():
+        as_local = accumulating > 0 or any(0 < count < group.size() for count in present)
+        self.grads.close(as_local)
+        for param in itertools.compress(params, present) if as_local else ():
             grad = torch.zeros_like(param) if param.grad is None else param.grad
             mean = (grad / group.size()).contiguous()
             dist.all_reduce(as_real(mean), group=group)

@@ -109,9 +109,11 @@ class ReplicaCheck:
             self._compared = set(map(id, params))
         self._seen.update({watch: watch.backwards for watch in watches})
 
-    def compare_weights_once(self, params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-        """Checks only the weights, and only at the first step. That is enough under the hook."""
-        if not self._compared and group.size() > 1 and not params[0].is_meta:
+    def compare_weights(
+        self, params: Sequence[Tensor], group: dist.ProcessGroup, again: bool
+    ) -> None:
+        """Checks only the weights, the first time or `again`. That is enough under the hook."""
+        if (again or not self._compared) and group.size() > 1 and not params[0].is_meta:
             _refuse_different(params, [], group)
             self._compared = set(map(id, params))
 

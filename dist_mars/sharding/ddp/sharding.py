@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -15,7 +14,6 @@ from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.engine.summary import traffic_text
 from dist_mars.mesh.sharding import Sharding, local_grad
-from dist_mars.primitives.upload import upload
 from dist_mars.sharding.ddp import partition
 from dist_mars.sharding.ddp.all_gather import gather_now
 from dist_mars.sharding.ddp.bucket import Bucket
@@ -87,7 +85,7 @@ class DdpSharding(Sharding):
         self.step_check([self.group], plan, settings, error)
         self._replica_check(plan.params, self.group)
         self.copy_from_model()
-        return step_on_shards(plan, settings, scaling)
+        return self._step_on(local_grads(plan), plan, settings, scaling)
 
     def copy_from_model(self) -> None:
         for bucket in self.buckets:
@@ -114,20 +112,7 @@ class DdpSharding(Sharding):
         return f"{replicas} replica(s) of the state, with shard_size={ranks}"
 
 
-def step_on_shards(
-    plan: StepPlan, settings: Settings, scaling: Scaling, sums: Tensor | None = None
-) -> Step:
-    """Returns the step on this rank's shards of `.grad`, which `sums` may have measured."""
-    grads, used = _local_grads(plan), None
-    # GPU ranks learn a step late if they differ in which gradients are None. So as not to hang
-    # before that, they all send the same matrices.
-    if not (settings.elementwise or plan.params[0].is_cpu) and any(g is None for g in grads):
-        used = upload([grad is not None for grad in grads], torch.float64, plan.kernels.device)
-        grads = [torch.zeros_like(s.weight) if g is None else g for g, s in zip(grads, plan.shards)]
-    return Step(plan.kernels, grads, settings, plan.comm, scaling, used, sums)
-
-
-def _local_grads(plan: StepPlan) -> list[Tensor | None]:
+def local_grads(plan: StepPlan) -> list[Tensor | None]:
     """Returns this rank's shard of each `.grad`, be that a MeanGrad or a full tensor."""
     grads: list[Tensor | None] = []
     for shard in plan.shards:

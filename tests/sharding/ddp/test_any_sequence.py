@@ -218,16 +218,22 @@ class Loop(RuleBasedStateMachine):
         self.odd |= self.has_grads and self.hook is not None
 
     @precondition(lambda self: not self.half_stepped())
-    @rule(kind=st.sampled_from(["lr", "zero_grad", "save"]))
+    @rule(kind=st.sampled_from(["lr", "zero_grad", "save", "load"]))
     def one_rank_goes_astray(self, kind):
         self.zero_grad(True, True)
-        if kind != "save":
+        if kind == "load":
+            self.iteration()
+            stored = copy.deepcopy(self.ours.shard_state_dict())
+            self.iteration()
+        elif kind != "save":
             self.backward(True)
         before, group = copy.deepcopy(params_of(self.ours)), self.ours.param_groups[0]
         if dist.get_rank() == 1 and kind == "lr":
             group["lr"] *= 2
         elif dist.get_rank() == 1 and kind == "zero_grad":
             self.ours.zero_grad()
+        elif dist.get_rank() == 1 and kind == "load":
+            self.ours.load_state_dict(stored)
         elif dist.get_rank() == 1:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -236,6 +242,7 @@ class Loop(RuleBasedStateMachine):
             self.ours.step()
         assert all(map(torch.equal, before, params_of(self.ours)))
         group["lr"] = self.theirs.param_groups[0]["lr"]
+        self.ours.load_state_dict(copy.deepcopy(self.theirs.state_dict()))
         self.recover()
 
     @precondition(lambda self: not self.half_stepped())
