@@ -6,14 +6,12 @@ torchrun --standalone --nproc-per-node=2 examples/hf_trainer.py
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
-from dist_mars import ShardedMars
-from dist_mars.integrations.huggingface import ShardedMarsCallback
+from dist_mars.integrations.huggingface import MarsRecipe, ShardedMarsCallback
 
 args = TrainingArguments(
     "runs/hf_trainer",
     max_steps=30,
     logging_steps=10,
-    max_grad_norm=0,  # for_model clips
     use_cpu=not torch.cuda.is_available(),
     ddp_find_unused_parameters=False,
     report_to="none",
@@ -27,8 +25,8 @@ trainer = Trainer(
     model,
     args,
     train_dataset=[{"input_ids": tokens, "labels": tokens} for tokens in counting],
-    optimizers=(ShardedMars.for_model(model, lr=0.016), None),
-    callbacks=[ShardedMarsCallback(overlap_gather=True, compress=True)],
+    optimizer_cls_and_kwargs=(MarsRecipe, {"lr": 0.016}),  # or any of for_model's options
+    callbacks=[ShardedMarsCallback()],
 )
 trainer.train()  # resume_from_checkpoint=True goes on, on any number of ranks
 trainer.accelerator.end_training()

@@ -1,4 +1,4 @@
-"""What all frameworks need: to switch the hook on and off, and to save the full state."""
+"""What all frameworks need: to switch the hook, to agree on one clip, to save the full state."""
 
 import inspect
 import warnings
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars.comm.agreement import gather_objects
 from dist_mars.compat import ddp as ddp_compat
+from dist_mars.optimizer import Mars
 from dist_mars.sharding.ddp.hook import hook_of
 from dist_mars.sharding.optimizer import ShardedMars
 
@@ -25,6 +26,28 @@ def checked(flags: dict[str, Any]) -> dict[str, Any]:
     """Raises TypeError for one that register_ddp lacks, also where that will never be called."""
     inspect.signature(ShardedMars.register_ddp).bind(None, None, **flags)
     return flags
+
+
+def conflict(theirs: str, value: float, name: str, own: Any) -> ValueError:
+    return ValueError(
+        f"the Trainer has {theirs}={value}, but the optimizer was given {name}={own}. "
+        "Set it in one place, or to the same value in both."
+    )
+
+
+def check_clip(optimizer: Mars, theirs: str, limit: float) -> None:
+    """Raises if the user gave the optimizer another clip. Call it before a checkpoint loads."""
+    own = optimizer.param_groups[0]["max_grad_norm"]
+    given = "max_grad_norm" in optimizer._state.given or own != optimizer.defaults["max_grad_norm"]
+    if given and own is not None and own != limit:
+        raise conflict(theirs, limit, "max_grad_norm", own)
+
+
+def set_clip(optimizer: Mars, limit: float) -> None:
+    """Moves the optimizer's clip, if it has one. Call it after a checkpoint loads its own."""
+    if optimizer.param_groups[0]["max_grad_norm"] is not None:
+        for group in optimizer.defaults, *optimizer.param_groups:
+            group["max_grad_norm"] = limit
 
 
 def ddp_in(model: nn.Module) -> DistributedDataParallel | None:
@@ -101,12 +124,12 @@ def wrap(owner: Any, name: str, around: Callable[[], Any], undo: ExitStack) -> N
     replace(owner, name, wrapped, undo)
 
 
-def replace(owner: Any, name: str, method: Callable[..., Any], undo: ExitStack) -> None:
+def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
     if name in vars(owner):
         undo.callback(setattr, owner, name, getattr(owner, name))
     else:
         undo.callback(delattr, owner, name)
-    setattr(owner, name, method)
+    setattr(owner, name, value)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from dist_mars.compat import private
 from dist_mars.docstrings import documented
 from dist_mars.integrations import common
 from dist_mars.mesh import ddp_modules
+from dist_mars.optimizer import Mars
 from dist_mars.sharding.optimizer import ShardedMars
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -68,8 +69,9 @@ class _Requeue:
 class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
     """Switches on the hook, and moves the save on Slurm's signal to the end of the step.
 
-    In GRADIENT_HOOKS, the module and other callbacks may read gradients in any way. With another
-    optimizer it does nothing.
+    The Trainer's gradient_clip_val replaces for_model's clip, for Mars too, and is refused if you
+    gave the optimizer another. In GRADIENT_HOOKS, the module and other callbacks may read
+    gradients in any way. With an optimizer that is not ours it does nothing.
 
     Args:
         {flags}
@@ -85,6 +87,8 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._undo.close()
+        for optimizer in _clipped_by_norm(trainer):
+            common.check_clip(optimizer, "gradient_clip_val", trainer.gradient_clip_val)
         if (
             _sharded(trainer)
             and trainer.world_size > 1
@@ -122,6 +126,10 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
             )
         common.wrap(plugin, "_after_closure", before_step, self._undo)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        for optimizer in _clipped_by_norm(trainer):
+            common.set_clip(optimizer, trainer.gradient_clip_val)
+
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._steps_before_batch = trainer.global_step
 
@@ -140,6 +148,12 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
         self._undo.close()
 
     on_exception = on_fit_end
+
+
+def _clipped_by_norm(trainer: Any) -> list[Mars]:
+    if (trainer.gradient_clip_val or 0) <= 0 or trainer.gradient_clip_algorithm == "value":
+        return []
+    return [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, Mars)]
 
 
 def _sharded(trainer: Any) -> list[ShardedMars]:
