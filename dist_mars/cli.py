@@ -13,6 +13,7 @@ BENCHMARKS = {
     "diloco": "compare DDP, compression and torchft's DiLoCo on a slow link",
     "scale": "show how state and traffic change with the number of ranks",
     "convergence": "tune each optimizer's rate and beta1, then compare loss over seeds",
+    "fine-tuning": "sweep the rate of AdamW and of the recipe on a pretrained model",
     "soak": "kill a run at random moments and check that it ends bit-equal",
 }
 
@@ -42,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
 
             sys.exit(export.main(args))
         case ["bench", name, *args] if name in BENCHMARKS:
-            importlib.import_module(f"dist_mars.bench.{name}").main(args)
+            importlib.import_module(f"dist_mars.bench.{name.replace('-', '_')}").main(args)
         case ["--version"]:
             print(f"dist-mars {__version__}")
         case ["-h" | "--help"] | ["bench", "-h" | "--help"]:
