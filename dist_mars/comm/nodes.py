@@ -19,7 +19,7 @@ def find_nodes(group: dist.ProcessGroup, params: Sequence[Tensor]) -> list[Hasha
     host = socket.gethostname(), _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
     own = os.environ.get("GROUP_RANK"), os.environ.get("LOCAL_WORLD_SIZE", ""), host
     found, ranks = gather_objects(own, [group], params), dist.get_process_group_ranks(group)
-    numbers, sizes, hosts = zip(*map(found.get, ranks))
+    numbers, sizes, hosts = zip(*(found.get(rank, own) for rank in ranks))
     if all(numbers):
         return list(numbers)
     if len(set(sizes)) == 1 and sizes[0].isdecimal() and int(sizes[0]):

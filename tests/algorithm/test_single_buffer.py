@@ -86,6 +86,7 @@ class Holder(torch.nn.Module):
         self.optimizer.step(grads)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
 def test_scripts():
     options = dict(mars_type="normuon", transposed=True)
     ours = _FunctionalMars(weights(SHAPES), **FOLDED, **options)

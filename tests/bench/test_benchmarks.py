@@ -42,7 +42,7 @@ def matrices_benchmark(rank, _, out):
 @pytest.mark.slow
 def test_matrices_meet_torchs_muon_and_are_dealt_evenly(tmp_path):
     ranks.run(1, matrices_benchmark, tmp_path, backend=None)
-    assert len(rows(tmp_path / "matrices-small-tensors-cpu.json")) == 3
+    assert len(rows(tmp_path / "matrices-small-tensors-cpu.json")) == 4
     assert all(1 <= row["8 ranks"] <= 1.15 for row in rows(tmp_path / "matrices-balance.json"))
 
 
@@ -70,21 +70,35 @@ def test_iteration(measure, only, count, tmp_path, monkeypatch):
     assert len(rows(tmp_path / f"iteration-{measure}-cpu.json")) == count
 
 
-@pytest.mark.slow
-def test_iteration_on_a_limited_link(tmp_path):
-    shaping = (
-        "unshare --net --map-root-user tc qdisc add dev lo root tbf rate 1gbit burst 1mb limit 1mb"
-    )
+def skip_without_namespaces():
+    shape = "tc qdisc add dev lo root tbf rate 1gbit burst 1mb limit 1mb"
+    shaping = f"unshare --net --mount --map-root-user sh -c '{shape} && ip link add a type bridge'"
     if subprocess.run(shaping, shell=True, capture_output=True).returncode:
         pytest.skip("needs iproute2, and the right to make a network namespace")
-    options = "--model tiny --rounds 1 --device cpu --ranks 2 --link 500 2000 --tokens 64"
-    only = ["--only", "DDP, AdamW|overlapped|compressed", "--out", str(tmp_path)]
+
+
+@pytest.mark.slow
+def test_diloco_sends_once_in_each_sync(tmp_path):
+    skip_without_namespaces()
+    pytest.importorskip("torchft")
     with pytest.raises(SystemExit, match="0"):
-        main([*manual.arguments("bench iteration --link"), *options.split(), *only])
+        main(
+            [*manual.arguments("bench diloco"), "--steps=4", "--sync-every=4", f"--out={tmp_path}"]
+        )
+    _, *others = rows(tmp_path / "diloco.json")
+    assert [row["bytes over DDP's"] for row in others] == pytest.approx([0.26, 0.25], abs=0.03)
+
+
+@pytest.mark.slow
+def test_iteration_on_a_limited_link(tmp_path):
+    skip_without_namespaces()
+    options = "--rounds 1 --device cpu --ranks 2 --link 2000"
+    with pytest.raises(SystemExit, match="0"):
+        main([*manual.arguments("bench iteration --model"), *options.split(), f"--out={tmp_path}"])
     found = rows(tmp_path / "iteration-time-cpu-link.json")
-    assert [row["Mbit/s"] for row in found] == [500] * 4 + [2000] * 4
-    ddp, halved, ours, compressed = (row["MB on the wire"] for row in found[:4])
-    assert ours == pytest.approx(ddp, rel=0.15) and max(halved, compressed) < 0.8 * ddp
+    assert [row["Mbit/s"] for row in found] == [2000] * 3
+    hsdp, *ours = (row["bytes a weight out of a node"] for row in found[:3])
+    assert hsdp == pytest.approx(2, rel=0.03) and 1 < min(ours) < max(ours) < 1.15
     assert (tmp_path / "iteration-time-cpu-link.png").exists()
 
 

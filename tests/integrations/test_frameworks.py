@@ -282,8 +282,11 @@ def hugging_face(folder):
         trainer.train()
     assert trainer.state.global_step == 2
     dist.barrier()
-    with pytest.raises(ValueError, match=r"another rank's shard.*full_state_dict"):
-        fit(ShardedMars, "refused", "rank 0 alone")
+    trainer = build(ShardedMars, "refused")
+    trainer.create_optimizer_and_scheduler(STEPS)
+    if dist.get_rank() == 1:  # which ends the job
+        with pytest.raises(ValueError, match=r"another rank's shard.*full_state_dict"):
+            trainer._load_optimizer_and_scheduler(str(folder / "rank 0 alone/checkpoint-2"))
 
 
 @contextlib.contextmanager
