@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dist_mars.algorithm.state import QUANTIZED_DTYPES
-from dist_mars.compat import private
+from dist_mars.compat import introspection, private
 from dist_mars.engine import summary
 from dist_mars.engine.comm import LOCAL
 from dist_mars.engine.plan import State, StepPlan
@@ -30,6 +30,10 @@ UNFROZEN = (
     "{!r} was frozen when for_model was called, so it is in no group, and would never train. Add "
     "it with add_param_group. Under DDP, also wrap the model in a new DistributedDataParallel, and "
     "call register_ddp again if you use it."
+)
+OVERRULED = (
+    "the Trainer has {}={}, but the optimizer would clip again at max_grad_norm={}. Add our "
+    "ShardedMarsCallback to the Trainer, or give the optimizer max_grad_norm=None."
 )
 LOCAL_PARAMETER = (
     "DDP ignores {!r}, so the ranks' gradient norms differ, and clipping by them would let the "
@@ -137,6 +141,10 @@ class OptimizerState:
     def make_step(self, plan: StepPlan, settings: Settings, scaling: Scaling) -> Step:
         if self._unaveraged and settings.max_grad_norm is not None:
             raise ValueError(LOCAL_PARAMETER.format(self._unaveraged))
+        if self.grad_norm is None and settings.max_grad_norm is not None:  # the first step
+            name, theirs = introspection.calling_trainers_clip() or ("", 0)
+            if theirs > settings.max_grad_norm:
+                raise ValueError(OVERRULED.format(name, theirs, settings.max_grad_norm))
         error = save_guard.take_error() if plan.comm is not LOCAL else None
         error, device = error or self._find_unfrozen(), plan.params[0].device
         scaling = Scaling(*(None if t is None else t.to(device).reshape(()) for t in scaling))

@@ -68,6 +68,21 @@ def calling_model(*prefixes: str) -> nn.Module | None:
     return next((value for value in found if isinstance(value, nn.Module)), None)
 
 
+def calling_trainers_clip() -> tuple[str, float] | None:
+    """Returns the limit on the norm that the user gave a calling Trainer, with its name there."""
+    for frame in _frames():
+        module = frame.f_globals.get("__name__", "")
+        trainer: Any = frame.f_locals.get("self")
+        if module == "transformers.trainer" and hasattr(trainer, "args"):
+            limit = trainer.args.max_grad_norm
+            return ("max_grad_norm", limit) if limit and limit != 1.0 else None  # 1.0: the default
+        if module.endswith(("lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")):
+            limit = getattr(trainer, "gradient_clip_val", None)
+            if limit and trainer.gradient_clip_algorithm != "value":
+                return "gradient_clip_val", limit
+    return None
+
+
 def caller_variable(function: str, name: str) -> Any:
     """Returns a local variable of the nearest calling function of that name."""
     for frame in _frames():

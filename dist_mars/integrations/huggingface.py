@@ -77,7 +77,8 @@ class ShardedMarsCallback(TrainerCallback):
 
     Example:
         >>> callbacks = [ShardedMarsCallback(compress=True)]
-        >>> Trainer(model, args, optimizer_cls_and_kwargs=(MarsRecipe, {}), callbacks=callbacks)
+        >>> recipe = MarsRecipe, {"lr": 1e-3}
+        >>> Trainer(model, args, optimizer_cls_and_kwargs=recipe, callbacks=callbacks)
     """
 
     def __init__(self, **flags: Any) -> None:

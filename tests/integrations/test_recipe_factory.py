@@ -255,3 +255,31 @@ def scenario(folder):
 def test_the_recipe_in_each_strategy_and_whose_settings_count(tmp_path):
     """One test, since the frameworks take seconds to import."""
     ranks.run(2, scenario, tmp_path, timeout=240)
+
+
+def clip_without_the_callback(rank, folder):
+    import lightning
+    import transformers
+
+    model = llama()
+    args = transformers.TrainingArguments(folder, max_grad_norm=5, use_cpu=True, report_to=[])
+    rows = [dict(input_ids=x, labels=x) for x in torch.arange(32).view(8, 4)]
+    optimizers = Mars.for_model(model, 0.01), None
+    with pytest.raises(ValueError, match=r"max_grad_norm=5.*clip again"):
+        transformers.Trainer(model, args, train_dataset=rows, optimizers=optimizers).train()
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.net(batch).sum()
+
+        def configure_optimizers(self):
+            return Mars.for_model(self, 0.01)
+
+    (module := Module()).net = torch.nn.Linear(2, 2)
+    trainer = lightning.Trainer(accelerator="cpu", gradient_clip_val=5, max_steps=1, barebones=True)
+    with pytest.raises(ValueError, match=r"gradient_clip_val=5.*clip again"):
+        trainer.fit(module, torch.ones(1, 1, 2))
+
+
+def test_without_the_callback_a_higher_clip_is_refused():
+    ranks.run(1, clip_without_the_callback, backend=None)

@@ -69,7 +69,10 @@ def check_keeps_held_out(data: DataConfig, source: dict[str, Any]) -> None:
             held_out = find_files("data.val_path", pattern)
         elif source.get("data.path") is None:
             held_out = stdlib_files(source["data.val_fraction"])[1]
-    if leaked := {*map(Path.resolve, held_out)} & {*map(Path.resolve, _find_files(data)[0])}:
+    train = {*map(Path.resolve, _find_files(data)[0])}
+    if pattern and not held_out and Path(pattern).name:  # it may be relative to another folder
+        held_out = [f for f in train if any(path.match(pattern) for path in (f, *f.parents))]
+    if leaked := {*map(Path.resolve, held_out)} & train:
         raise TrainError(
             f"{min(leaked)}: the run in branch_from held it out, but this one would train on it; "
             "give it as data.val_path, or narrow data.path with a glob"
