@@ -83,7 +83,7 @@ def _product(x: Tensor, y: Tensor, base: Tensor | None, beta: float, alpha: floa
     if base is None:
         if alpha == 1.0:
             return x @ y
-        base, beta = x.new_zeros([1]), 0.0
+        base, beta = x.new_zeros([1]) if x.is_cpu else x.new_empty([1]), 0.0
     if alpha == 0.0:  # a CPU's baddbmm would return garbage in bf16
         return base * beta
     if x.dim() == 2:
@@ -131,9 +131,10 @@ def batch_size(matrices: Tensor) -> int:
 def _normalize(x: Tensor, floor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
     """Returns matrices in `dtype` that have a norm of 1 once the number multiplies them."""
     norm = torch.linalg.vector_norm(x, dim=[1, 2], keepdim=True, dtype=torch.float64)
-    inverse = norm.maximum(floor.view(-1, 1, 1)).reciprocal().clamp(max=2.0**120)
+    norm = norm.maximum(floor.view(-1, 1, 1))
     if dtype == torch.bfloat16 and x.is_cpu and len(x) == 1 and not x.requires_grad:
-        power = inverse.log2().floor().clamp(min=-126.0).exp2()  # rounds nothing, unlike `inverse`
-        return x * power.to(dtype), float(inverse / power)
-    boost = 128.0 if dtype == torch.float16 else 1.0  # or a quiet row would round to zero
-    return (x * (inverse * boost).float()).to(dtype), 1 / boost
+        power = norm.log2().ceil().clamp(max=126.0).exp2()  # unlike the norm, it rounds nothing
+        return x / power.to(dtype), float(power / norm)
+    if dtype != torch.float16:
+        return (x / norm.float()).to(dtype), 1.0
+    return (x / (norm / 128).float()).to(dtype), 1 / 128  # or a quiet row would round to zero

@@ -110,7 +110,7 @@ def norm_floor(active: Tensor) -> Tensor:
     Without a floor, an idle expert would move at full speed for as long as any momentum is left.
     With one for every matrix, a gradient that is merely tiny would lose its step.
     """
-    return torch.where(active > 0, 2.0**-126, 1e-6).reshape(-1)
+    return torch.where(active > 0, 2.0**-118, 1e-6).reshape(-1)
 
 
 def precondition(p: Preconditioner, momenta: Tensor, row_sq: Tensor | None, active: Tensor) -> None:

@@ -112,7 +112,7 @@ def test_cosine(tmp_path, monkeypatch):
     byte_tokenizer().save_pretrained(tmp_path)
     forked = functools.partial(torch.multiprocessing.start_processes, start_method="forkserver")
     monkeypatch.setattr(torch.multiprocessing, "spawn", forked)
-    options = ["--model", str(tmp_path), "--steps", "2", "--out", str(tmp_path)]
+    options = ["--model", str(tmp_path), "--steps", "2", "--ranks", "2", "--out", str(tmp_path)]
     main([*manual.arguments("bench cosine"), *options])
     found = rows(tmp_path / "cosine.json")
     for row, least in zip(found, (0.99, 0.99, 0.9, 0.9), strict=True):

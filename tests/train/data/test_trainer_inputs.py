@@ -67,7 +67,7 @@ def test_a_run_that_began_on_json_lines_as_text_goes_on(tmp_path, monkeypatch):
     assert corpus(tmp_path, *run, "data.text_field=null").train.read(0, 1) == ord("{")
 
 
-def test_a_branch_never_trains_on_its_sources_held_out_files(tmp_path):
+def test_a_branch_never_trains_on_its_sources_held_out_files(tmp_path, monkeypatch):
     path = folder_of(tmp_path, "a.txt,b.txt,c.txt")
     train_here(tiny(tmp_path, "old", path, f"data.val_path={tmp_path}/data/b.txt", "steps=1"))
     branch = tiny(tmp_path, "new", path, f"branch_from={tmp_path}/old", "steps=2")
@@ -76,6 +76,11 @@ def test_a_branch_never_trains_on_its_sources_held_out_files(tmp_path):
             train_here([*branch, change])
     train_here(branch)
     assert len(column(tmp_path / "new", "val_loss")) == 2
+    with monkeypatch.context() as patch:  # a path that was relative to another folder
+        patch.chdir(tmp_path)
+        train_here(tiny(tmp_path, "near", "data.path=data", "data.val_path=data/b.txt", "steps=1"))
+    with pytest.raises(TrainError, match=r"b\.txt: the run in branch_from held it out"):
+        train_here(tiny(tmp_path, "far", path, f"branch_from={tmp_path}/near", "steps=2"))
 
 
 @pytest.mark.parametrize("stored_fingerprint", [True, False])
