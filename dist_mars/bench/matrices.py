@@ -3,7 +3,7 @@ Newton-Schulz, and counts how evenly the ranks share that work."""
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy
 import torch
@@ -47,7 +47,7 @@ def balance() -> report.Rows:
 
 def plain_newton_schulz(matrices: list[Tensor]) -> None:
     """Runs five textbook steps on each matrix, and nothing else of an optimizer's step."""
-    a, b, c = DEFAULTS["ns_coefficients"]
+    a, b, c = cast(tuple, DEFAULTS["ns_coefficients"])
     for matrix in matrices:
         x = matrix.T if len(matrix) > matrix.size(1) else matrix
         x = (x / x.norm()).to(product_dtype(matrix[None], True))

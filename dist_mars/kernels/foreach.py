@@ -114,8 +114,8 @@ def _apply(run: Run) -> None:
         if rule.decay:
             largest = torch.finfo(run.dtype).max  # so that an infinite weight stays so
             finite = torch._foreach_clamp_max(torch._foreach_clamp_min(p, -largest), largest)
-            finite = _cautious(finite, u) if rule.cautious_decay else finite
-            torch._foreach_add_(u, finite, alpha=rule.decay)
+            decayed = _cautious(finite, u) if rule.cautious_decay else finite
+            torch._foreach_add_(u, decayed, alpha=rule.decay)
         torch._foreach_mul_(u, rule.lr)
         torch._foreach_sub_(p, u)
     if rule.single_buffer:

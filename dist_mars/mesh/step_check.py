@@ -75,11 +75,12 @@ class StepCheck:
             return _Message(has_written=has_written)
         self.read(groups, plan)
         # A scheduler writes a tensor lr in place, so it is compared on its device, in a copy.
+        options: dict[int, Any]
         options = {g: settings.groups[g] for g in sorted({plan.groups[i] for i, _ in shared})}
         lrs = [o.lr.detach().clone() for o in options.values() if isinstance(o.lr, Tensor)]
         for g, o in options.items():
             lr = None if isinstance(o.lr, Tensor) else o.lr
-            options[g] = o._replace(lr=lr, foreach=None, fused=None)  # type: ignore[arg-type]
+            options[g] = o._replace(lr=lr, foreach=None, fused=None)
         no_grad = [plan.positions[i] for i, shard in shared if shard.param.grad is None]
         # CPU ranks can still all measure again. GPU ranks have to agree on it by themselves.
         self.is_late = device.type != "cpu"
