@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from trainer_runs import column, tiny, train_all, train_here, with_model
 
 from dist_mars import groups
+from dist_mars.algorithm import preconditioners
 from dist_mars.bench.soak import first_difference, read_checkpoint
 from dist_mars.train.errors import TrainError
 
@@ -30,12 +31,32 @@ RUNS = {
 }
 
 
+def released_newton_schulz(matrices, steps, coefficients, floor):
+    """Rounds every product to bf16, as the releases did. On matrices this small, that shows."""
+
+    def rounded(x):
+        return x.bfloat16().float()
+
+    (a, b, c), tall = coefficients, matrices.size(1) > matrices.size(2)
+    x = rounded(matrices.mT if tall else matrices)
+    x = rounded(x / rounded(x.double().norm(dim=(1, 2), keepdim=True)).clamp(min=1e-30))
+    for _ in range(steps):
+        gram = rounded(x @ x.mT)
+        x = rounded(x.baddbmm(rounded(gram.baddbmm(gram, gram, beta=b, alpha=c)), x, beta=a))
+    return (x.mT if tall else x).bfloat16()
+
+
+def train_as_released(runs):
+    preconditioners.orthogonalize = released_newton_schulz
+    train_all(runs)
+
+
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resumed")
     for archive in Path(__file__).parent.glob("checkpoints_*.zip"):
         shutil.unpack_archive(archive, folder)
-    ranks.run(2, train_all, [with_model(folder, name, run) for name, run in RUNS.items()])
+    ranks.run(2, train_as_released, [with_model(folder, name, run) for name, run in RUNS.items()])
     return folder
 
 
@@ -46,9 +67,9 @@ def test_a_run_goes_on_as_its_release_would(resumed, name):
     assert column(run, "step") == [4, 5, 6]
     losses = json.loads((run / "losses_4_to_6.json").read_text())
     assert column(run) == pytest.approx(losses, rel=2e-5)
-    # Those releases rounded every product of Newton-Schulz to bf16. Three steps move by 3e-2.
+    # Newton-Schulz runs in bf16, where another CPU may round otherwise. A step moves by 1e-2.
     weights = load_file(run / "step_6.safetensors")
-    torch.testing.assert_close(read_checkpoint(run)["model"], weights, rtol=0, atol=1.5e-3)
+    torch.testing.assert_close(read_checkpoint(run)["model"], weights, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["mars_muon", "mars_normuon", "muon"])
