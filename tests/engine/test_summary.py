@@ -136,4 +136,8 @@ def test_one_rank_alone_can_ask_what_is_really_on():
             first.zero_grad()
     assert switches(first)[1].startswith("off: the model is compiled whole, or its forward")
     second.register_ddp(ddp, step_in_backward=True)
-    assert switches(first) == off and switches(second) == ["on, stepping in backward", "off", "off"]
+    now, _, earlier = zip(
+        *(line.partition("; until unregister_ddp(): ") for line in switches(first))
+    )
+    assert list(now) == off and earlier[0] == "on" and earlier[2].startswith("on for 96.9%")
+    assert switches(second) == ["on, stepping in backward", "off", "off"]

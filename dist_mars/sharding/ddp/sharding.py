@@ -104,7 +104,7 @@ class DdpSharding(Sharding):
             "sends": f"{traffic_text(self.traffic.last)}; DDP's all-reduce is not counted",
         }
         for label, text in self._earlier.items():
-            lines[label] += f"\nuntil unregister_ddp(): {text}" * (text != lines[label])
+            lines[label] += f"; until unregister_ddp(): {text}" * (text != lines[label])
         return lines
 
     def _sharding_text(self) -> str:
