@@ -1,7 +1,7 @@
 """The MARS optimizer: fused, sharded, and stepped inside DDP's comm hook.
 
     opt = ShardedMars.for_model(ddp, lr=0.016)
-    opt.register_ddp(ddp, overlap_gather=True, compress=True)
+    opt.register_ddp(ddp, compress=True)
 
 In one process, or under FSDP2, use Mars. help(Mars) explains every option.
 """

@@ -81,7 +81,7 @@ def _at_previous_weights(plan: StepPlan, sharding: Sharding) -> Iterator[None]:
         for tensor in plan.tensors:
             stepped = tensor.state["step"] > 0
             tensor.weight.copy_(torch.where(stepped, tensor.state["prev_param"], tensor.weight))
-        sharding.all_gather_params(exact=True)
+        sharding.all_gather_params(uncompressed=True)
         forget_copies()
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
@@ -93,7 +93,7 @@ def _at_previous_weights(plan: StepPlan, sharding: Sharding) -> Iterator[None]:
 
 def _with_last_grads(step: Step) -> Dispatch:
     """Returns kernels whose last_grad are the gradients of `step`. The state keeps none."""
-    step.run(through="limit")
+    step.run(through="clip")
     tensors = []
     for tensor, grad, scale in zip(step.kernels.tensors, step.kernels.grads, step.sums[:, SCALE]):
         rule, state = step.settings.rules[tensor.rule], tensor.state
@@ -102,10 +102,10 @@ def _with_last_grads(step: Step) -> Dispatch:
             # At the first step there is no previous gradient: it counts as zero.
             factor = scale.to(grad.device) * rule.sign * (state["step"] > 0)
             last.copy_(grad.to(compute_dtype(tensor.weight)) * factor)
-        held = {"last_grad": last}
+        buffers = {"last_grad": last}
         if is_quantized(state):
-            held = quantize_last_grad(last, state["exp_avg_scales"].dim() - 1)
-        tensors.append(replace(tensor, state=state | held))
+            buffers = quantize_last_grad(last, state["exp_avg_scales"].dim() - 1)
+        tensors.append(replace(tensor, state=state | buffers))
     step.kernels.release()
     return Dispatch(tensors)
 

@@ -16,6 +16,7 @@ from dist_mars.engine.scripted import scripted_step
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Step
+from dist_mars.mesh import ddp_modules
 from dist_mars.options import Options, check_no_global_options, read_options, validate_new_group
 from dist_mars.primitives.strides import is_dense
 from dist_mars.primitives.upload import check_not_capturing
@@ -90,7 +91,7 @@ class _FunctionalMars:
         if not torch.jit.is_scripting():
             options, params = _checked(options), list(params)
             Settings([options]).check_splits(params, 0)
-            self._part_of_model = _is_built_by_a_wrapper()
+            self._part_of_model = bool(introspection.callers(*introspection.WRAPPERS))
             if self._part_of_model:
                 check_no_global_options(options._asdict())
         if len(params) == 0 and not _allow_empty_param_list:
@@ -228,10 +229,6 @@ def _plain_shard(param: Tensor) -> Shard:
     return Shard(param, param)
 
 
-def _is_built_by_a_wrapper() -> bool:
-    return bool(introspection.calling_module(*introspection.WRAPPERS))
-
-
 def _with_true_strides(grad: Tensor | None, param: Tensor, in_zero: bool) -> Tensor | None:
     """Restrides a channels_last gradient, which torch's DDP hooks pass as if it were contiguous."""
     if grad is None or grad.is_sparse or not grad.is_contiguous():
@@ -239,7 +236,7 @@ def _with_true_strides(grad: Tensor | None, param: Tensor, in_zero: bool) -> Ten
     if not param.is_contiguous():
         strides = param.stride() if is_dense(param) else None
     else:  # ZeRO makes the weights contiguous before it builds us, but not DDP's buckets
-        strides = introspection.STRIDES_IN_DDP.get(param) if in_zero else None
-    if strides and introspection.calling_module(introspection.DDP_HOOKS):
+        strides = ddp_modules.recorded_strides(param) if in_zero else None
+    if strides and introspection.callers(introspection.DDP_HOOKS):
         return grad.as_strided(param.shape, strides)
     return grad

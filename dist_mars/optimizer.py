@@ -1,10 +1,8 @@
 """Mars: the torch.optim.Optimizer. Groups, closures, loss scaling and state dicts."""
 
 import inspect
-from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +18,8 @@ from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
 from dist_mars.engine.comm import LOCAL
 from dist_mars.engine.step import Scaling, Step
-from dist_mars.groups import Overrides, check_only_hidden
+from dist_mars.framework_checks import check_factory_groups, check_trainer_clip
+from dist_mars.groups import Overrides
 from dist_mars.groups.param_info import unwrap
 from dist_mars.kernels import select
 from dist_mars.mesh import save_guard
@@ -60,14 +59,13 @@ class Mars(Optimizer):
         defaults = validate_new_group(DEFAULTS | given)
         # As in timm, the 1-D betas do not follow a group's or a scheduler's betas.
         defaults["betas_1d"] = defaults["betas_1d"] or defaults["betas"]
-        wrapper = introspection.calling_module(*introspection.WRAPPERS)
+        builders = introspection.callers(*introspection.WRAPPERS, *introspection.FACTORIES)
+        wrapper = next(filter(builders.__contains__, introspection.WRAPPERS), "")
         self._state = OptimizerState([], {}, Sharding(), wrapper)
         self._state.given = set(given)
         super().__init__(params, defaults)
-        if not is_elementwise(defaults["mars_type"]) and (
-            model := introspection.calling_model(*introspection.FACTORIES)
-        ):
-            check_only_hidden(model, self.param_groups, type(self).__name__)
+        if not is_elementwise(defaults["mars_type"]):
+            check_factory_groups(builders, self.param_groups, type(self).__name__)
 
     @classmethod
     def for_model(
@@ -103,13 +101,15 @@ class Mars(Optimizer):
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_part_of_model": bool(self._state.wrapper)}
+        own = {"_part_of_model": bool(self._state.wrapper), "_given": sorted(self._state.given)}
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = dict(state)
         groups, entries = own.pop("param_groups"), own.pop("state")
         entries.update(save_guard.unpacked(entries))
         self._state = OptimizerState(groups, entries, Sharding(), own.pop("_part_of_model", False))
+        self._state.given = set(own.pop("_given", ()))
         super().__setstate__(own)
         self.defaults = LATER_OPTIONS | self.defaults
         for group in self.param_groups:
@@ -125,7 +125,8 @@ class Mars(Optimizer):
 
     @property  # type: ignore[override]
     def param_groups(self) -> list[dict[str, Any]]:
-        # It demands each key of these groups from the checkpoint, and older ones lack some.
+        # This function of DCP's looks up each key of the groups in the checkpoint, where the newer
+        # options are stored only if they are set.
         if introspection.is_called_by("_unflatten_optim_state_dict"):
             return list(map(without_later_defaults, self._state.groups))
         return self._state.groups
@@ -166,8 +167,9 @@ class Mars(Optimizer):
             >>> Mars.for_model(hsdp, lr=0.016).register_fsdp(hsdp, compress=True)
         """
         state, params = self._state, self._state.params()
-        check = partial(check_for_fsdp, model, params, compress)
-        check_ranks_agree(state.process_groups(), check, list, "register_fsdp's arguments", params)
+        with check_ranks_agree(state.process_groups(), "register_fsdp's flags", params) as lines:
+            check_for_fsdp(model, params, compress)
+            lines.append(f"compress={compress}")
         if isinstance(state.sharding, FsdpSharding):
             state.sharding.close()
         state.set_sharding(FsdpSharding(model, compress, state))
@@ -207,7 +209,7 @@ class Mars(Optimizer):
         Example:
             >>> opt.zero_grad()
         """
-        self._state.sharding.before_zero_grad()
+        self._state.sharding.before("zero_grad")
         super().zero_grad(set_to_none)
         self._state.sharding.step_check.after_zero_grad([] if set_to_none else self._state.params())
 
@@ -220,7 +222,7 @@ class Mars(Optimizer):
         Example:
             >>> opt.add_param_group({"params": torch.nn.Linear(2, 2).parameters(), "lr": 1e-4})
         """
-        self._state.sharding.before_access("add_param_group")
+        self._state.sharding.before("add_param_group")
         self._state.consolidated = {}
         named = any("param_names" in group for group in self.param_groups[:1])
         if named and isinstance(param_group, dict):
@@ -251,12 +253,18 @@ class Mars(Optimizer):
             >>> opt.step()
         """
         state, lr = self._state, self.param_groups[0]["lr"]
-        # get_state_dict fakes a step with lr=0 on an empty state, only to have the state made.
+        # get_state_dict fakes a step with lr=0, only to have the state made.
         might_be_fake = lr == 0 if getattr(lr, "is_cpu", True) else not self.state
-        if might_be_fake and introspection.calling_module(introspection.STATE_DICT_HELPERS):
-            state.create_entries()
-            return None
-        state.before_step()
+        clip = state.groups[0]["max_grad_norm"]
+        trainers = introspection.TRAINERS if clip is not None and state.grad_norm is None else ()
+        if might_be_fake or trainers:
+            found = introspection.callers(introspection.DCP, *trainers)
+            if might_be_fake and introspection.DCP in found:
+                state.create_entries()
+                return None
+            check_trainer_clip(found, clip)
+        state.consolidated = {}
+        state.sharding.before("step")
         with torch.set_grad_enabled(self.param_groups[0]["differentiable"]):
             if self.param_groups[0]["exact"]:
                 return exact.step(state, closure, self.zero_grad, self._scaling())
@@ -280,9 +288,9 @@ class Mars(Optimizer):
         """Tells GradScaler of an overflow in another rank's shard, which it may not have seen."""
         is_scaled = step.scaling.overflow is not None and step.comm is not LOCAL
         scaler = is_scaled and introspection.calling_instance(torch.amp.GradScaler)
-        if scaler and step.kept is not None:
+        if scaler and step.not_skipped is not None:
             for flag in private.overflow_flags(scaler, self):
-                flag.copy_(~step.kept.all())
+                flag.copy_(~step.not_skipped.all())
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state as torch does, with an entry for every trainable parameter.
@@ -293,10 +301,10 @@ class Mars(Optimizer):
         Example:
             >>> torch.save(Mars(model.parameters()).state_dict(), "optimizer.pt")
         """
-        caller = introspection.calling_module(*introspection.TRANSFERS)
-        stored = self._local_state_dict(caller.startswith(introspection.STATE_DICT_HELPERS))
+        found = introspection.callers(*introspection.TRANSFERS)
+        stored = self._local_state_dict(for_dcp=introspection.DCP in found)
         # torch.distributed.checkpoint needs the same form on every rank.
-        if self._state.consolidated and not caller:
+        if self._state.consolidated and not found:
             stored["state"] = {key: copy(entry) for key, entry in self._state.consolidated.items()}
         return stored
 
@@ -312,7 +320,8 @@ class Mars(Optimizer):
         return stored
 
     def _local_state_dict(self, for_dcp: bool) -> dict[str, Any]:
-        self._state.sharding.before_access("state_dict")
+        """Returns this rank's state dict. First creates missing entries, and drops stale ones."""
+        self._state.sharding.before("state_dict")
         self._state.create_entries()
         self._state.is_aliased, params = True, self._state.params()
         for param in set(self.state) - set(params):
@@ -344,8 +353,7 @@ class Mars(Optimizer):
         self._state.check_last_step()
         self._state.reshard()
         keep = to is None or not dist.is_initialized() or dist.get_rank() == to
-        stored = write.gather_state(self._local_state_dict(for_dcp=False), keep)
-        return stored if keep else {}
+        return write.gather_state(self._local_state_dict(for_dcp=False), keep)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads state and options. After an error, nothing has changed.
@@ -368,32 +376,16 @@ class Mars(Optimizer):
         if "state" in stored:
             stored["state"] = save_guard.unpacked(stored["state"])
         # Only shards that must move need the other ranks. Else the next step compares the ranks.
-        shards = [
-            value for value in private.leaves(stored.get("state")) if isinstance(value, DTensor)
-        ]
-        is_local = not shards or state.sharding.is_in_this_layout(shards[0])
-
-        def load() -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-            live, theirs = read.arranged(state.groups, stored)
-            groups = read.merged_groups(live, theirs)
-            settings, shard_of = state.settings_without_lr(groups), state.sharding.shard_of
-            return groups, read.loaded_state(groups, theirs, settings, shard_of, self.state)
-
-        with torch.inference_mode(False), torch.no_grad():
-            groups, entries = check_ranks_agree(
-                [] if is_local else state.process_groups(),
-                load, read.describe, "the state", state.params(),
-            )  # fmt: skip
-        state.sharding.before_load()
+        shard = next((v for v in private.leaves(stored.get("state")) if type(v) is DTensor), None)
+        is_local = shard is None or state.sharding.is_in_this_layout(shard)
+        process_groups = [] if is_local else state.process_groups()
+        with check_ranks_agree(process_groups, "the state", state.params()) as lines:
+            groups, entries = read.read_state_dict(
+                stored, state.groups, self.state, state.settings_without_lr, state.sharding.shard_of
+            )
+            lines += read.describe(groups, entries) if process_groups else ()
+        state.sharding.before("load_state_dict")
         state.sharding.step_check.has_loaded = True
-        state.drop_plan()
-        self.state, state.consolidated = defaultdict(dict, entries), {}
-        for live, group in zip(self.param_groups, groups):
-            if isinstance(live["lr"], Tensor) and not live["lr"].requires_grad:
-                group["lr"] = live["lr"].fill_(float(group["lr"]))  # a CUDA graph may read it
-            live.update(group)
-        del self.param_groups[len(groups) :]
-        self.param_groups += groups[len(self.param_groups) :]
-        state.reshard()
+        state.load(groups, entries)
         for hook in after:
             hook(self)

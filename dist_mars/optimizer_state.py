@@ -1,6 +1,7 @@
 """The one owner of an optimizer's groups and state. Mars and DDP's hook share it."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,16 +10,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dist_mars.algorithm.state import QUANTIZED_DTYPES
-from dist_mars.compat import introspection, private
+from dist_mars.compat import private
 from dist_mars.engine import summary
 from dist_mars.engine.comm import LOCAL
-from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.plan import Entries, StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.skip_limit import SkipLimit
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.mesh import ddp_modules, save_guard
-from dist_mars.mesh.comm import comm_of
+from dist_mars.mesh.comm import MeshStepComm
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.options import as_floats, check_no_global_options, read_options
 from dist_mars.primitives.upload import check_not_capturing
@@ -31,10 +32,6 @@ UNFROZEN = (
     "it with add_param_group. Under DDP, also wrap the model in a new DistributedDataParallel, and "
     "call register_ddp again if you use it."
 )
-OVERRULED = (
-    "the Trainer has {}={}, but the optimizer would clip again at max_grad_norm={}. Add our "
-    "ShardedMarsCallback to the Trainer, or give the optimizer max_grad_norm=None."
-)
 LOCAL_PARAMETER = (
     "DDP ignores {!r}, so the ranks' gradient norms differ, and clipping by them would let the "
     "shared weights drift apart. Pass max_grad_norm=None, and clip by a norm that all ranks share."
@@ -45,7 +42,11 @@ class OptimizerState:
     """Holds `param_groups` as `groups`, `state` as `entries`, and the plan for stepping them."""
 
     def __init__(
-        self, groups: list[dict[str, Any]], entries: State, sharding: Sharding, wrapper: str | bool
+        self,
+        groups: list[dict[str, Any]],
+        entries: Entries,
+        sharding: Sharding,
+        wrapper: str | bool,
     ) -> None:
         self.groups, self.entries, self.sharding = groups, entries, sharding
         self.wrapper = wrapper  # the one of torch's that gave us a part of the model, if any
@@ -128,27 +129,18 @@ class OptimizerState:
             check_not_capturing(shard.param.device)
             convert.convert_in_place(self.entries, shard, settings.buffers(shard, group), i)
         shards = self.sharding.bind([everything[i][0] for i in positions], self.entries)
-        comm = comm_of(shards, self.sharding.traffic)
+        is_distributed = any(shard.is_distributed for shard in shards)
+        comm = MeshStepComm(shards, self.sharding.traffic) if is_distributed else LOCAL
         self.plan = StepPlan(positions, groups, shards, self.entries, settings, comm, self._expire)
         return self.plan, settings
-
-    def before_step(self) -> None:
-        self.consolidated = {}
-        sharding = self.sharding.before_step(self.groups, self.grad_norm is not None)
-        if sharding is not self.sharding:
-            self.set_sharding(sharding)
 
     def make_step(self, plan: StepPlan, settings: Settings, scaling: Scaling) -> Step:
         if self._unaveraged and settings.max_grad_norm is not None:
             raise ValueError(LOCAL_PARAMETER.format(self._unaveraged))
-        if self.grad_norm is None and settings.max_grad_norm is not None:  # the first step
-            name, theirs = introspection.calling_trainers_clip() or ("", 0)
-            if theirs > settings.max_grad_norm:
-                raise ValueError(OVERRULED.format(name, theirs, settings.max_grad_norm))
         error = save_guard.take_error() if plan.comm is not LOCAL else None
         error, device = error or self._find_unfrozen(), plan.params[0].device
         scaling = Scaling(*(None if t is None else t.to(device).reshape(()) for t in scaling))
-        return self.sharding.make_step(plan, settings, scaling, self.params(), self.entries, error)
+        return self.sharding.make_step(plan, settings, scaling, error)
 
     def _find_unfrozen(self) -> str | None:
         """Returns an error if a tensor that for_model left out has begun to get gradients."""
@@ -179,6 +171,23 @@ class OptimizerState:
     def _expire(self, plan: StepPlan) -> None:
         if plan is self.plan:
             self.drop_plan()
+
+    def load(self, groups: list[dict[str, Any]], entries: Entries) -> None:
+        """Takes over what was read from a state dict. The live groups are updated in place."""
+        self.drop_plan()
+        self.entries, self.consolidated = defaultdict(dict, entries), {}
+        filled: dict[Tensor, float] = {}
+        for live, group in zip(self.groups, groups):
+            # A tensor lr is kept, since a CUDA graph may read it. Several groups may share one.
+            if isinstance(lr := live["lr"], Tensor) and not lr.requires_grad:
+                value = float(group["lr"])
+                with torch.inference_mode(False):
+                    own = lr if filled.setdefault(lr, value) == value else lr.clone()
+                group["lr"] = own.fill_(value)
+            live.update(group)
+        del self.groups[len(groups) :]
+        self.groups += groups[len(self.groups) :]
+        self.reshard()
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -60,7 +60,7 @@ class Options(NamedTuple):
 
 # The defaults of Mars: those above, and three options that a functional optimizer cannot have.
 DEFAULTS = Options._field_defaults | dict.fromkeys(("capturable", "differentiable", "exact"), False)
-# The options that format 1 does not have, with their defaults. A group may lack them.
+# The options that came later than stored format 1, with their defaults. A group may lack them.
 LATER_OPTIONS = {key: DEFAULTS[key] for key in Options._fields[Options._fields.index("stacked") :]}
 
 

@@ -1,7 +1,9 @@
 import contextlib
 import functools
+import gc
 import inspect
 import os
+from pathlib import Path
 
 import pytest
 import ranks
@@ -19,6 +21,11 @@ if not torch.cuda.is_available():
 # every process of a test inherits, a waking thread preempts nobody. Ranks run a quarter faster.
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# The collector runs less often, here and in each Python that a test starts.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))])
+)
+gc.set_threshold(200_000)
 
 settings.register_profile(
     "seeded",
@@ -28,6 +35,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all that the tests have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report leaks at exit
 
 
 def pytest_runtest_setup(item):

@@ -18,14 +18,17 @@ import torch.distributed as dist
 # Forked from a server that has imported these, a job starts in 50 ms. So each test gets fresh
 # processes, and may patch whatever it likes in them.
 CONTEXT = multiprocessing.get_context("forkserver")
+PRELOADED = (
+    "dist_mars.train.launch dist_mars.train.loop hypothesis matplotlib.figure pytest torch._dynamo "
+    "torch.distributed.checkpoint.state_dict torch.distributed.fsdp torch.distributed.run"
+)
+# Their import may open a GPU, which the forked processes could then not use.
+FRAMEWORKS = (
+    "lightning peft pytorch_lightning transformers.models.gpt2.modeling_gpt2 "
+    "transformers.models.llama.modeling_llama transformers.trainer"
+)
 CONTEXT.set_forkserver_preload(
-    [
-        "dist_mars",
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.checkpoint.state_dict",
-        "torch.distributed.fsdp",
-    ]
+    PRELOADED.split() + ([] if torch.cuda.is_available() else FRAMEWORKS.split())
 )
 
 

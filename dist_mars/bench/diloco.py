@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from dist_mars import Mars, ShardedMars
 from dist_mars.bench import link, report, timing
-from dist_mars.bench.ranks import on_new_ranks, settle
+from dist_mars.bench.ranks import on_new_ranks
+from dist_mars.bench.timing import settle
 from dist_mars.train.data.sources import stdlib_files
 from dist_mars.train.models.gpt import GPT
 from dist_mars.train.settings.schema import GPTConfig

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from dist_mars import Mars
 from dist_mars.bench import report, timing
 from dist_mars.train.data.sources import stdlib_files
+from dist_mars.train.files import replace_file
 
 # Each sweep starts at the rate that is usual for AdamW.
 USUAL_RATES = {"LoRA": 2e-4, "all weights": 2e-5}
@@ -117,8 +118,7 @@ def kept_or_run(args: argparse.Namespace, weights: str, name: str, seed: int, lr
         runs[key] = fine_tune(args, weights, name, seed, lr)
         print(f"{weights}, {name}, seed {seed}, lr {lr:g}: {runs[key]:.3f}", flush=True)
         args.out.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".tmp").write_text(json.dumps(runs, indent=1))
-        path.with_suffix(".tmp").replace(path)  # a kill must not lose the earlier runs
+        replace_file(path, json.dumps(runs, indent=1))
     return runs[key]
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,8 +22,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import Mars, ShardedMars, recipe
 from dist_mars.bench import link, report, timing
-from dist_mars.bench.ranks import on_new_ranks, settle
+from dist_mars.bench.ranks import on_new_ranks
 from dist_mars.bench.rivals import other_mars
+from dist_mars.bench.timing import settle
 from dist_mars.options import MARS_TYPES
 from dist_mars.train.models.gpt import GPT
 from dist_mars.train.settings.schema import GPTConfig
@@ -171,7 +171,7 @@ def bytes_sent(job: Callable[[], Any], tries: int) -> int:
 def time_all(args: argparse.Namespace) -> report.Rows:
     timing.keep_freed_memory_mapped()
     jobs = {name: build(name, args) for name in args.names}
-    seconds = timing.time_in_turn(jobs, args.rounds, settle, 1 if args.link else timing.WARM_UP)
+    seconds = timing.time_in_turn(jobs, args.rounds, 1 if args.link else timing.WARM_UP)
     seconds = {name: times / args.run for name, times in seconds.items()}
     rows = [timing.summary(seconds, name, [DDP, FP16, HSDP, ZERO, ZERO_TIMM]) for name in jobs]
     if args.device == "cpu" and sys.platform == "linux":

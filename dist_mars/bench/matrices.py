@@ -74,9 +74,8 @@ def measure(matrices: Shapes, device: str, rounds: int) -> report.Rows:
         "dist_mars, the recipe": Mars(params, 1e-4, **options).step,
         PRODUCT: lambda: square @ square,
     }
-    settle = torch.cuda.synchronize if device == "cuda" else lambda: None
     counts = {name: flops(job) for name, job in jobs.items()}  # which also warms up
-    seconds = timing.time_in_turn(jobs, rounds, settle, warm_up=0)
+    seconds = timing.time_in_turn(jobs, rounds, warm_up=0)
     rates = {name: counts[name] / numpy.median(seconds[name]).item() for name in jobs}
     return [
         timing.summary(seconds, name, [ADAMW, MUON, PLAIN])

@@ -11,13 +11,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from dist_mars.bench import link, report
+from dist_mars.bench.timing import settle
 from dist_mars.train.world import keep_on_loopback
-
-
-def settle() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    dist.barrier()
 
 
 def _on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) -> None:
@@ -44,6 +39,10 @@ def _on_rank(rank: int, work: Callable, args: argparse.Namespace, folder: str) -
 def on_new_ranks(work: Callable, args: argparse.Namespace) -> report.Rows:
     """Runs `work(args)` on `args.ranks` new processes, and returns rank 0's result."""
     keep_on_loopback()
+    # Forked ranks share one import of torch, but its pages would then count towards their peaks.
+    method = "spawn" if getattr(args, "measure", None) == "memory" else "forkserver"
+    torch.multiprocessing.set_forkserver_preload([work.__module__, "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_on_rank, (work, args, folder), args.ranks)
+        arguments = work, args, folder
+        torch.multiprocessing.start_processes(_on_rank, arguments, args.ranks, start_method=method)
         return torch.load(f"{folder}/rows")

@@ -43,7 +43,7 @@ def growth(rounds: int) -> report.Rows:
         "ten times the tensors": shapes.pairs(5000, 64),
     }
     optimizers = {n: Mars(weights_with_gradients(model, "cpu")) for n, model in models.items()}
-    seconds = timing.time_in_turn({n: o.step for n, o in optimizers.items()}, rounds, lambda: None)
+    seconds = timing.time_in_turn({n: o.step for n, o in optimizers.items()}, rounds)
     return [
         {
             "model": name,

@@ -49,12 +49,11 @@ def measure(shapes: Shapes, device: str, rounds: int, rivals: bool) -> tuple[rep
     others = contenders(rivals)
     traffic = {ADAMW: 28, CLIPPED_ADAMW: 40} | {n: other[1] for n, other in others.items()}
     traffic[COPY] = 8
-    settle = torch.cuda.synchronize if device == "cuda" else lambda: None
     rows = {}
     # A GPU cannot hold all their states for a large model, so each is timed separately.
     for names in [[name] for name in others] if device == "cuda" else [list(others)]:
         jobs = peers | {n: others[n][0](params, 1e-4, weight_decay=0.01).step for n in names}
-        seconds = timing.time_in_turn(jobs, rounds, settle)
+        seconds = timing.time_in_turn(jobs, rounds)
         del jobs
         gc.collect()
         copy_ms = timing.summary(seconds, COPY, [])["ms"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
 
 WARM_UP = 3
 
@@ -53,16 +54,18 @@ def hardware(device: str) -> str:
     return f"{name}, torch {torch.__version__}"
 
 
-def time_in_turn(
-    jobs: Mapping[str, Callable[[], Any]],
-    rounds: int,
-    settle: Callable[[], Any],
-    warm_up: int = WARM_UP,
-) -> dict[str, numpy.ndarray]:
-    """Returns each job's seconds in each round. `settle` waits for the device or the ranks.
+def settle() -> None:
+    """Waits for the device and the ranks."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    if dist.is_initialized():
+        dist.barrier()
 
-    A job that returns a float has timed itself.
-    """
+
+def time_in_turn(
+    jobs: Mapping[str, Callable[[], Any]], rounds: int, warm_up: int = WARM_UP
+) -> dict[str, numpy.ndarray]:
+    """Returns each job's seconds in each round. A job that returns a float has timed itself."""
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(warm_up + rounds):
         for name, job in jobs.items():

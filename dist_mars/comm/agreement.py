@@ -2,39 +2,18 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dist_mars.compat import private
 
-T = TypeVar("T")
-
-
-def check_ranks_agree(
-    groups: Sequence[dist.ProcessGroup],
-    action: Callable[[], T],
-    describe: Callable[[T], list[str]],
-    subject: str,
-    params: Any,
-) -> T:
-    """Runs `action`, and raises on every rank if it fails on one, or if the descriptions differ.
-
-    `params` is any nest of lists and dicts with this rank's parameters, to find their GPU.
-    """
-    if not groups:
-        return action()
-    with raise_on_all_ranks(groups, subject, params) as lines:
-        result = action()
-        lines += describe(result)
-    return result
-
 
 @contextlib.contextmanager
-def raise_on_all_ranks(
+def check_ranks_agree(
     groups: Sequence[dist.ProcessGroup],
     subject: str = "",
     params: Any = (),
@@ -42,8 +21,12 @@ def raise_on_all_ranks(
 ) -> Iterator[list[str]]:
     """Raises on every rank if the block raises on one, or if the lines that it appends differ.
 
-    An error of a `relayed` type reaches the other ranks as it is, and any other as a ValueError.
+    `params` is any nest of lists and dicts with this rank's parameters, to find their GPU. An error
+    of a `relayed` type reaches the other ranks as it is, and any other as a ValueError.
     """
+    if not groups:
+        yield []
+        return
     failure = told = None
     lines: list[str] = []
     try:

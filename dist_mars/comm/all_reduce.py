@@ -10,12 +10,12 @@ and is the only one to use the network.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dist_mars.comm.collective import Stages
+from dist_mars.comm.collective import Stages, wait_later
 from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.groups import Subgroups
 from dist_mars.comm.layout import BufferLayout, ShardSpec
@@ -82,13 +82,13 @@ class QuantizedAllReduce:
         chunks = self._quantizer.empty(self._replicas)
         if groups.share_nodes:
             buffer, factor = buffer.mul_(factor), 1.0  # first, or fp16 could overflow
-            yield from _wait_later(groups.inside and groups.inside.all_reduce(buffer))
+            yield from wait_later(groups.inside and groups.inside.all_reduce(buffer))
         if groups.across:
             yield from self._sum_between_nodes(tensors, chunks, factor, groups.across)
         else:
             yield from (None, None)
         if groups.share_nodes:
-            yield from _wait_later(groups.inside and groups.inside.broadcast(chunks))
+            yield from wait_later(groups.inside and groups.inside.broadcast(chunks))
         torch._foreach_zero_(tensors)
         self._quantizer.dequantize(self._owners, tensors, None, chunks[None])
 
@@ -102,20 +102,14 @@ class QuantizedAllReduce:
             quantizer.quantize(self._owners[others], tensors, None, chunks[others])
         chunks[own].zero_()  # ours are added exactly, but an empty send would cost NCCL more
         received, each = quantizer.empty(len(counts), counts[node]), [counts[node]] * len(counts)
-        yield from _wait_later(comm.all_to_all(received.flatten(0, 1), chunks, each, counts))
+        yield from wait_later(comm.all_to_all(received.flatten(0, 1), chunks, each, counts))
         quantizer.dequantize(self._owners[own], tensors, None, received, factor)
         quantizer.quantize(self._owners[own], tensors, None, sums := received[0])
         if counts == each:
             work = comm.all_gather(chunks, sums)
         else:
             work = comm.all_to_all(chunks, sums.repeat(len(counts), 1), counts, each)
-        yield from _wait_later(work)
-
-
-def _wait_later(work: Any) -> Stages:
-    yield
-    if work:
-        work.wait()
+        yield from wait_later(work)
 
 
 def _as_rows(shape: Sequence[int], replicas: int) -> tuple[int, int]:
@@ -134,5 +128,5 @@ def exact_all_reduce(
 ) -> Stages:
     """Replaces `buffer` with `factor` times its sum. It travels as `dtype`, or as it is."""
     total = buffer.mul_(factor).to(dtype or buffer.dtype)
-    yield from _wait_later(comm.all_reduce(total))
+    yield from wait_later(comm.all_reduce(total))
     buffer.copy_(total)

@@ -6,6 +6,7 @@ callbacks of futures get reordered, which gives wrong sums and no error.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +14,13 @@ from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.layout import BufferLayout
 
 Stages = Iterator[None]
+
+
+def wait_later(work: Any) -> Stages:
+    """Ends the stage that has started `work`, if any, and begins the next by waiting for it."""
+    yield
+    if work:
+        work.wait()
 
 
 class Pending:
@@ -37,8 +45,6 @@ class Collective:
     A reduce-scatter writes the mean of the ranks' `tensors` into `buffer`. An all-gather writes the
     ranks' buffers into `tensors`.
     """
-
-    allocates = True  # whether it holds a copy of the tensors while it runs
 
     def __init__(self, layout: BufferLayout, comm: Communicator) -> None:
         self.layout, self.comm = layout, comm

@@ -1,7 +1,7 @@
 """Point-to-point collectives for large shards on CPUs, straight from and into the tensors.
 
 There a copy costs about as much as the transfer. Packing, gloo's own staging and unpacking would
-be three copies.
+be three copies, and make the hook in `dist-mars bench iteration` a quarter slower.
 """
 
 from collections.abc import Sequence
@@ -45,8 +45,6 @@ class ReduceScatter(Collective):
 
 class AllGather(Collective):
     """Sends the buffer's shards to every peer, or the tensors' own if the buffer is empty."""
-
-    allocates = False
 
     def __call__(self, tensors: list[Tensor], buffer: Tensor) -> Stages:
         specs, works = self.layout.specs, []

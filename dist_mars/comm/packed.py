@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from dist_mars.comm.collective import Collective, Stages
+from dist_mars.comm.collective import Collective, Stages, wait_later
 from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.layout import BufferLayout, Copies
 from dist_mars.compat import private
@@ -61,9 +61,7 @@ class ReduceScatter(_Packed):
         if self.comm.is_gloo(buffer.device):  # whose reduce-scatter moves twice the bytes
             sent = sent.to(self._dtype)
             received = torch.empty_like(sent)
-            work = self.comm.all_to_all(received, sent)
-            yield
-            work.wait()
+            yield from wait_later(self.comm.all_to_all(received, sent))
             wide = torch.promote_types(buffer.dtype, torch.float32)
             torch.div(received.view(ranks, -1).sum(0, dtype=wide), ranks, out=buffer)
         else:
@@ -72,9 +70,7 @@ class ReduceScatter(_Packed):
             first = self._dtype == torch.float16
             sent = (sent.div_(ranks) if first else sent).to(self._dtype)
             received = buffer if buffer.dtype == sent.dtype else sent.new_empty(len(buffer))
-            work = self.comm.reduce_scatter(received, sent)
-            yield
-            work.wait()
+            yield from wait_later(self.comm.reduce_scatter(received, sent))
             wide = torch.promote_types(received.dtype, buffer.dtype)
             torch.div(received.to(wide), 1 if first else ranks, out=buffer)
 
@@ -101,9 +97,7 @@ class AllGather(_Packed):
 
     def __call__(self, tensors: list[Tensor], buffer: Tensor) -> Stages:
         message = buffer.new_empty(self.layout.ranks, len(buffer))
-        work = self.comm.all_gather(message, buffer)
-        yield
-        work.wait()
+        yield from wait_later(self.comm.all_gather(message, buffer))
         self.unpack(message, tensors)
 
     def unpack(self, message: Tensor, tensors: list[Tensor]) -> None:

@@ -11,10 +11,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from dist_mars.comm.collective import Collective, Stages
+from dist_mars.comm.collective import Collective, Stages, wait_later
 from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.layout import BufferLayout
 from dist_mars.comm.nodes import Relays
@@ -26,6 +25,11 @@ from dist_mars.primitives.upload import upload
 
 def can_quantize(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float32, torch.bfloat16, torch.float16) and is_dense(tensor)
+
+
+def is_compressed(param: Tensor) -> bool:
+    """Returns whether compression sends this tensor in 8 bits."""
+    return is_worth_quantizing(list(param.shape)) and can_quantize(param)
 
 
 def warn_of_uncompressed(params: Sequence[Tensor]) -> None:
@@ -52,11 +56,11 @@ class _Quantized(Collective):
 
     def _exchange(
         self, sent: Tensor, to: Mapping[int, int], received: Tensor, of: Mapping[int, int]
-    ) -> dist.Work:
-        """Starts an all-to-all. `to` and `of` count the chunks for each rank, and from it."""
+    ) -> Stages:
+        """Runs an all-to-all. `to` and `of` count the chunks for each rank, and from it."""
         ranks = range(self._relays.ranks)
         ins, outs = ([counts.get(rank, 0) for rank in ranks] for counts in (of, to))
-        return self.comm.all_to_all(received, sent, ins, outs)
+        return wait_later(self.comm.all_to_all(received, sent, ins, outs))
 
 
 class ReduceScatter(_Quantized):
@@ -73,11 +77,9 @@ class ReduceScatter(_Quantized):
         quantizer, relays, served = self._quantizer, self._relays, len(self._served)
         sent, received = quantizer.empty(len(self._sent)), quantizer.empty(len(self._to), served)
         quantizer.quantize(self._sent, tensors, None, sent)
-        work = self._exchange(
+        yield from self._exchange(
             sent, self._to, received.flatten(0, 1), dict.fromkeys(self._to, served)
         )
-        yield
-        work.wait()
         sums = buffer[None] if relays.flat else buffer.new_zeros(served, len(buffer))
         quantizer.dequantize(self._added, tensors, sums, received, 1 / relays.ranks)
         if relays.flat:
@@ -86,11 +88,9 @@ class ReduceScatter(_Quantized):
         quantizer.quantize(self._added[:-1], [], sums, sent)
         buffer.copy_(sums[-1])
         del sums
-        work = self._exchange(
+        yield from self._exchange(
             sent, dict.fromkeys(self._relayed, 1), received, dict.fromkeys(relays.ours, 1)
         )
-        yield
-        work.wait()
         quantizer.dequantize(self._own, [], buffer[None], received[:, None])
 
 
@@ -109,14 +109,10 @@ class AllGather(_Quantized):
         own, received = quantizer.empty(len(self._served)), quantizer.empty(relays.ranks)
         quantizer.quantize(self._own, tensors, buffer[None], own[-1:])
         if relays.flat:
-            work = self.comm.all_gather(received, own)
+            yield from wait_later(self.comm.all_gather(received, own))
         else:
             sent, to = own[-1:].repeat(len(relays.ours), 1), dict.fromkeys(relays.ours, 1)
-            work = self._exchange(sent, to, own[:-1], dict.fromkeys(self._relayed, 1))
-            yield
-            work.wait()
+            yield from self._exchange(sent, to, own[:-1], dict.fromkeys(self._relayed, 1))
             sent = own.repeat(len(self._of), 1)
-            work = self._exchange(sent, dict.fromkeys(self._of, len(own)), received, self._of)
-        yield
-        work.wait()
+            yield from self._exchange(sent, dict.fromkeys(self._of, len(own)), received, self._of)
         quantizer.dequantize(self._owners, tensors, None, received[None], is_update=True)

@@ -42,12 +42,6 @@ INLINE void each_of_block(int size, Body body) {
     for (int64_t i = 0; i < BLOCK; i += LANES<Floats>) body(i, LANES<Floats>);
 }
 
-template <Dtype D>
-INLINE void store_value(void* base, int64_t i, int n, Floats x) {
-    if constexpr (D == F16) write16(base, i, n, to_f16(x) << 16);
-    else store_nearest<D>(base, i, n, x);
-}
-
 // The bits of quantization.py's magnitude().
 INLINE Words magnitude(Floats weight) {
     const Words bits = larger((Words)weight & 0x7F800000, Words{} + 0x3F800000);
@@ -93,7 +87,7 @@ INLINE void dequantize(const Block& block, void* full, void* buffer, int64_t sou
             if (MODE & UPDATE) value *= (Floats)magnitude(total);
             total = value == 0 ? total : total + value;
         }
-        store_value<D>(MODE & BUFFERS ? buffer : full, (MODE & BUFFERS ? block.buffer : block.full) + i, n, total * factor);
+        store_nearest<D>(MODE & BUFFERS ? buffer : full, (MODE & BUFFERS ? block.buffer : block.full) + i, n, total * factor);
     });
 }
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dist_mars.comm.all_reduce import exact_all_reduce
-from dist_mars.comm.collective import Collective, Stages
+from dist_mars.comm.collective import Collective, Stages, wait_later
 from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.layout import BufferLayout
 
@@ -27,8 +27,6 @@ class Broadcast(Collective):
 
     def __call__(self, tensors: list[Tensor], buffer: Tensor) -> Stages:
         if self.layout.ranks > 1:
-            work = self.comm.broadcast(buffer)
-            yield
-            work.wait()
+            yield from wait_later(self.comm.broadcast(buffer))
         if len(buffer):  # else the values are in the tensors already
             torch._foreach_copy_(tensors, self.layout.split(buffer))

@@ -21,7 +21,6 @@ from dist_mars.primitives.triton_memory import (
     hashed,
     load,
     nearest,
-    on_device,
     positions,
     read,
     store,
@@ -165,7 +164,7 @@ class Launcher:
             job.chunks.data_ptr(), job.width, job.chunk_bytes, job.chunk_count * job.chunk_bytes,
             job.sources, job.factor, *constants,
         )  # fmt: skip
-        with on_device(job.table.device):
+        with torch.cuda.device_of(job.table):  # Triton launches on the current GPU
             if launcher := self._launchers.get((grid, constants)):
                 launcher(*args)
             # A fused multiply-add on one rank and not on another would part the replicas.

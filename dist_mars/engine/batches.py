@@ -98,21 +98,21 @@ def apply_directions(
         for i in indices:
             gains[i] = factor
         if row_sq is not None:
-            held = [tensors[i].state["row_sq"] for i in indices]
-            _store_row_sq(held, row_sq, indices, sums if may_skip else None)
+            old = [tensors[i].state["row_sq"] for i in indices]
+            _store_row_sq(old, row_sq, indices, sums if may_skip else None)
     by_index = _by_index(len(tensors), [batch.indices for batch in batches], directions)
     kernels.move(by_index, gains, sums)
 
 
-def _store_row_sq(held: list[Tensor], new: Tensor, indices: list[int], sums: Tensor | None) -> None:
+def _store_row_sq(old: list[Tensor], new: Tensor, indices: list[int], sums: Tensor | None) -> None:
     if sums is not None:
         used = sums[upload(indices, torch.int64, sums.device), USED].to(new.device) > 0
-        new = torch.where(used.view(-1, *[1] * held[0].dim()), new, torch.stack(held))
+        new = torch.where(used.view(-1, *[1] * old[0].dim()), new, torch.stack(old))
     if new.requires_grad:  # which the multi-tensor copy cannot pass on
-        for target, value in zip(held, new):
+        for target, value in zip(old, new):
             target.copy_(value)
     else:
-        torch._foreach_copy_(held, new.unbind())
+        torch._foreach_copy_(old, new.unbind())
 
 
 def _like_weights(weight: Tensor, count: int) -> Tensor:

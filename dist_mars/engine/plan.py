@@ -20,7 +20,8 @@ from dist_mars.kernels.base import Operands
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.primitives.strides import as_real, overlap
 
-State = MutableMapping[Tensor, dict[str, Any]]
+# An optimizer's `state`: an entry for each parameter.
+Entries = MutableMapping[Tensor, dict[str, Any]]
 
 
 class StepPlan:
@@ -35,7 +36,7 @@ class StepPlan:
         positions: list[int],
         groups: Sequence[int],
         shards: Sequence[Shard],
-        state: State,
+        entries: Entries,
         settings: Settings,
         comm: StepComm = LOCAL,
         on_expiry: Callable[["StepPlan"], None] | None = None,
@@ -47,8 +48,8 @@ class StepPlan:
         _refuse_shared_memory(shards)
         for group, shard in zip(groups, shards):
             param, options = shard.param, settings.groups[group]
-            keys = ["step", *filter(COLUMN_OF.__contains__, state[param])]
-            operands = {kernel_key(key): _alias(private.local(state[param][key])) for key in keys}
+            keys = ["step", *filter(COLUMN_OF.__contains__, entries[param])]
+            operands = {kernel_key(key): _alias(private.local(entries[param][key])) for key in keys}
             self.tensors.append(
                 Operands(
                     weight=as_real(shard.weight),
@@ -61,7 +62,7 @@ class StepPlan:
                     layout=shard.layout(),
                 )
             )
-        values = _values(self.params, state)
+        values = _values(self.params, entries)
         self._on_expiry = on_expiry and weakref.WeakMethod(on_expiry)
         me = weakref.ref(self)  # a cycle would delay freeing the state
         tensors = [value for value in values if isinstance(value, Tensor)]
@@ -84,13 +85,13 @@ class StepPlan:
         return Dispatch(self.tensors)
 
     def is_valid(
-        self, params: Sequence[Tensor], positions: list[int], state: State, settings: Settings
+        self, params: Sequence[Tensor], positions: list[int], entries: Entries, settings: Settings
     ) -> bool:
         """Returns False once a tensor was moved or replaced, or others are to be stepped."""
         if positions != self.positions or self._structure != settings.structure():
             return False
         params = list(map(params.__getitem__, positions))
-        values = _values(params, state)
+        values = _values(params, entries)
         return (
             self._ids == list(map(id, chain(params, values)))
             and self._addresses == self._addresses_now(values)
@@ -112,8 +113,8 @@ def _expire(plan: StepPlan | None) -> None:
         plan.expire()
 
 
-def _values(params: Sequence[Tensor], state: State) -> list[Any]:
-    return [value for entry in map(state.get, params) if entry for value in entry.values()]
+def _values(params: Sequence[Tensor], entries: Entries) -> list[Any]:
+    return [value for entry in map(entries.get, params) if entry for value in entry.values()]
 
 
 def _form(weight: Tensor) -> tuple:

@@ -1,4 +1,4 @@
-"""One step of some tensors, phase by phase. Every optimizer here takes it, and so does the hook."""
+"""One step of some tensors, phase by phase. The optimizers and the hook all run it."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from dist_mars.engine.settings import Settings
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.primitives.upload import capturing
 
-PHASES = ("measure", "limit", "apply", "precondition")
+PHASES = ("measure", "clip", "apply", "precondition")
 
 
 class Scaling(NamedTuple):
@@ -55,7 +55,7 @@ class Step:
 
     sums: Tensor = field(init=False)
     wait_for_sums: Callable[[], None] = field(init=False, default_factory=lambda: lambda: None)
-    kept: Tensor | None = field(init=False, default=None)  # false for what is skipped
+    not_skipped: Tensor | None = field(init=False, default=None)  # for each tensor
     has_skipped: Tensor | None = field(init=False, default=None)  # any tensor, in any bucket
     _phases_done: int = field(init=False, default=0)
 
@@ -75,8 +75,8 @@ class Step:
     def finish(self, statistics: Statistics) -> None:
         """Runs what is left, in as few passes as it can, and records the norm and any skip."""
         s = self.settings
-        coupled = self.comm is not LOCAL or self.may_skip or s.max_grad_norm is not None
-        if self._phases_done or coupled or s.cautious or not s.elementwise:
+        needs_all_sums = self.comm is not LOCAL or self.may_skip or s.max_grad_norm is not None
+        if self._phases_done or needs_all_sums or s.cautious or not s.elementwise:
             self.run()
         else:
             self._bind()
@@ -87,9 +87,10 @@ class Step:
         if capturing(device):
             _CAPTURED.setdefault(statistics, []).extend((s.kernels, s.comm) for s in steps)
         statistics.grad_norm = global_norm(self.sums.detach(), self.scaling.loss_scale).float()
-        if kept := [step.kept.view(-1).to(device) for step in steps if step.kept is not None]:
+        masks = [s.not_skipped.view(-1).to(device) for s in steps if s.not_skipped is not None]
+        if masks:
             statistics._skipped = statistics._skipped.to(device, non_blocking=self.sums.is_cuda)
-            self.has_skipped = ~torch.cat(kept).all()
+            self.has_skipped = ~torch.cat(masks).all()
             statistics._skipped += self.has_skipped  # in place, so a CUDA graph counts on
 
     def _bind(self) -> None:
@@ -110,13 +111,15 @@ class Step:
             self.sums[:, USED] = self.used
         self.wait_for_sums = self.comm.start_all_reduce(self.sums, GG, USED)
 
-    def _limit(self) -> None:
-        """Waits for the sums of the full tensors, and enters the global clip and the skips."""
+    def _clip(self) -> None:
+        """Waits for the full tensors' sums, and adds the global clip and the skips to them."""
         self.wait_for_sums()
         s = self.settings
         if self.may_skip or s.max_grad_norm is not None:
             flags = self.kernels.skip_flags(s.rules)
-            self.sums, self.kept = apply_limits(self.sums, flags, s.max_grad_norm, *self.scaling)
+            self.sums, self.not_skipped = apply_limits(
+                self.sums, flags, s.max_grad_norm, *self.scaling
+            )
 
     def _apply(self) -> None:
         """Updates the state, and the weights of the elementwise types."""

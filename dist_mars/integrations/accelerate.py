@@ -1,6 +1,5 @@
 """ShardedMars under accelerate."""
 
-from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from accelerate import Accelerator
@@ -48,21 +47,19 @@ def enable_sharded_mars(
         each_node = accelerator.project_configuration.save_on_each_node
         common.consolidate(sharded, writes=each_node and accelerator.is_local_main_process)
 
-    def mapping() -> AbstractContextManager:
+    load_state = accelerator.load_state
+
+    def load_mapped(*args: Any, **kwargs: Any) -> Any:
         # Only our file: another optimizer may keep the tensors that it is given.
         places = [i for i, o in enumerate(accelerator._optimizers) if unwrapped(o) is sharded]
-        return common.mmap_loads(*(f"{OPTIMIZER_NAME}{f'_{i}' if i else ''}.bin" for i in places))
+        with common.mmap_loads(*(f"{OPTIMIZER_NAME}{f'_{i}' if i else ''}.bin" for i in places)):
+            return load_state(*args, **kwargs)
 
     accelerator.register_save_state_pre_hook(consolidate)
-    common.wrap(accelerator, "load_state", mapping, ExitStack())
-    end_training = accelerator.end_training
-
-    def wait_and_end() -> None:  # it destroys the process group
-        sharded.wait_for_weights()
-        end_training()
-
-    if flags.get("overlap_gather"):
-        accelerator.end_training = wait_and_end
+    accelerator.load_state = load_mapped
+    if flags.get("overlap_gather"):  # end_training destroys the process group
+        end = accelerator.end_training
+        accelerator.end_training = common.preceded_by(sharded.wait_for_weights, end)
 
 
 def unwrapped(optimizer: Optimizer | None) -> Optimizer | None:

@@ -2,10 +2,11 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -106,35 +107,23 @@ def overridden(
     return set().union(*gather_objects(ours, [ddp.process_group], list(ddp.parameters())).values())
 
 
-@contextmanager
-def gathered_grads(optimizer: ShardedMars) -> Iterator[None]:
-    """Gathers `.grad` first, so that any rank may read any of it in here."""
-    optimizer.gather_grads()
-    yield
-
-
-def wrap(owner: Any, name: str, around: Callable[[], Any], undo: ExitStack) -> None:
-    """Runs this method of `owner` in a context that `around` makes, until `undo` closes."""
-    method = getattr(owner, name)
+def preceded_by(action: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that runs `action`, and then `method`."""
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with around():
-            return method(*args, **kwargs)
+        action()
+        return method(*args, **kwargs)
 
-    replace(owner, name, wrapped, undo)
-
-
-def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, getattr(owner, name))
-    else:
-        undo.callback(delattr, owner, name)
-    setattr(owner, name, value)
+    return wrapped
 
 
-@contextmanager
-def mmap_loads(*names: str) -> Iterator[None]:
-    """Makes torch.load map files of these names into the CPU's memory, whatever it is told.
+def run_before(owner: Any, name: str, action: Callable[[], None]) -> AbstractContextManager:
+    """Returns a context in which each call of this method of `owner` first runs `action`."""
+    return patch.object(owner, name, preceded_by(action, getattr(owner, name)))
+
+
+def mmap_loads(*names: str) -> AbstractContextManager:
+    """Returns a context in which torch.load maps files of these names into the CPU's memory.
 
     The frameworks would read all of the state onto every GPU. From a map, a rank copies only its
     shard, and the ranks of a node share the pages.
@@ -146,9 +135,7 @@ def mmap_loads(*names: str) -> Iterator[None]:
             kwargs = {"mmap": True, **kwargs, "map_location": "cpu"}
         return load(f, *args, **kwargs)
 
-    with ExitStack() as undo:
-        replace(torch, "load", mapped, undo)
-        yield
+    return patch.object(torch, "load", mapped)
 
 
 def finish(optimizer: ShardedMars) -> None:

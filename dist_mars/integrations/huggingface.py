@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from accelerate import PartialState
 from torch import Tensor, nn
@@ -40,8 +41,8 @@ class MarsRecipe:
     """
 
     def __call__(self, model: nn.Module, **options: Any) -> Mars:
-        theirs = {}
-        if (trainer := introspection.calling_instance(Trainer)) is not None:
+        theirs: dict[str, Any] = {}
+        if (trainer := _patch_calling_trainer()) is not None:
             # Only for_model can tell the recipe's decay from an override of the same value.
             theirs["lr"] = trainer.args.learning_rate
             if (decay := _chosen(trainer.args, "weight_decay")) is not None:
@@ -49,7 +50,6 @@ class MarsRecipe:
             callbacks = trainer.callback_handler.callbacks
             if not any(isinstance(callback, ShardedMarsCallback) for callback in callbacks):
                 trainer.add_callback(ShardedMarsCallback())
-                _patch_calling_trainer()
         # The model is not wrapped yet, unless transformers sharded it as it loaded.
         state = PartialState()
         ddp = state.distributed_type.name.startswith("MULTI_") and state.num_processes > 1
@@ -95,7 +95,8 @@ class ShardedMarsCallback(TrainerCallback):
         if not isinstance(optimizer, Mars):
             return
         _refuse_orthogonalised_tables(optimizer, kwargs["model"])
-        trainer = _patch_calling_trainer()
+        if (trainer := _patch_calling_trainer()) is None:
+            raise RuntimeError("ShardedMarsCallback must be called by a Trainer")
         if state.global_step == 0:  # for a callback that was added after the constructor
             _apply_arguments(optimizer, args)
         self._clip_once(trainer, optimizer)
@@ -113,9 +114,9 @@ class ShardedMarsCallback(TrainerCallback):
         if ddp := common.start_hook(optimizer, trainer.model_wrapped, **self._flags):
             handler = trainer.callback_handler
             for event in common.overridden(GRADIENT_EVENTS, handler.callbacks, ddp):
-                common.wrap(handler, event, partial(common.gathered_grads, optimizer), self._undo)
+                self._undo.enter_context(common.run_before(handler, event, optimizer.gather_grads))
             if in_backward:  # the Trainer gets its norm from a clip at infinity, which is a change
-                common.replace(trainer, "_get_grad_norm", _grad_norm, self._undo)
+                self._undo.enter_context(patch.object(trainer, "_get_grad_norm", _grad_norm))
 
     def _clip_once(self, trainer: Trainer, optimizer: Mars) -> None:
         """Leaves the clip to an optimizer that has one. The Trainer still logs the norm."""
@@ -128,7 +129,7 @@ class ShardedMarsCallback(TrainerCallback):
                 "this release of transformers would clip before the optimizer does. Give the clip "
                 "to the optimizer, and the Trainer max_grad_norm=0."
             )
-        common.replace(trainer, "_clip_grad_norm", trainer._get_grad_norm, self._undo)
+        self._undo.enter_context(patch.object(trainer, "_clip_grad_norm", trainer._get_grad_norm))
 
     def on_train_end(self, *_: Any, **kwargs: Any) -> None:
         self._undo.close()
@@ -136,10 +137,10 @@ class ShardedMarsCallback(TrainerCallback):
             common.finish(optimizer)
 
 
-def _patch_calling_trainer() -> Trainer:
+def _patch_calling_trainer() -> Trainer | None:
     """Makes the Trainer build, save and load us rightly. It never gives itself to a callback."""
     if (trainer := introspection.calling_instance(Trainer)) is None:
-        raise RuntimeError("ShardedMarsCallback must be called by a Trainer")
+        return None
     # No event comes between the decision to save and the writing: a later callback or the best
     # metric can still ask for one, and by on_save the older checkpoints are deleted.
     load, save = trainer._load_optimizer_and_scheduler, trainer._save_optimizer_and_scheduler
@@ -163,12 +164,12 @@ def _chosen(args: TrainingArguments, name: str) -> float | None:
 
 def _create(trainer: Trainer, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Applies the Trainer's arguments before a scheduler reads them, or a checkpoint loads."""
-    cls, options = trainer.optimizer_cls_and_kwargs or (None, {})
+    cls, options = trainer.optimizer_cls_and_kwargs or (None, dict[str, Any]())
     ours = isinstance(cls, type) and issubclass(cls, Mars)
     with ExitStack() as undo:
         if ours and "weight_decay" in options and _chosen(trainer.args, "weight_decay") is None:
             # The Trainer writes its decay into the groups, where it would hide the optimizer's.
-            common.replace(trainer.args, "weight_decay", options["weight_decay"], undo)
+            undo.enter_context(patch.object(trainer.args, "weight_decay", options["weight_decay"]))
         created = create(*args, **kwargs)
     if isinstance(optimizer := unwrapped(trainer.optimizer), Mars):
         _apply_arguments(optimizer, trainer.args)
@@ -213,7 +214,7 @@ def _apply(optimizer: Mars, name: str, value: float) -> None:
 
 
 def _refuse_orthogonalised_tables(optimizer: Mars, model: nn.Module) -> None:
-    """Raises if an embedding has a matrix type. The Trainer's own groups only tell decay apart."""
+    """Raises if an embedding has a matrix type. Mars checks only what a Trainer builds."""
     tables = {m.weight: name for name, m in model.named_modules() if isinstance(m, nn.Embedding)}
     for group in optimizer.param_groups:
         found = [tables[param] for param in group["params"] if param in tables]

@@ -1,10 +1,9 @@
 """ShardedMars under Lightning, which consolidates an optimizer by itself before it saves."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -51,7 +50,7 @@ class _Requeue:
         undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group(hosts))
         # Counts, so that a rank which hears of a signal late does not cause a second save.
         self._heard = self._served = 0
-        common.replace(connector, "_slurm_sigusr_handler_fn", self._hear, undo)
+        undo.enter_context(patch.object(connector, "_slurm_sigusr_handler_fn", self._hear))
 
     def _hear(self, *_: Any) -> None:
         self._heard += 1
@@ -110,21 +109,18 @@ class ShardedMarsCallback(*_callback_classes()):  # type: ignore[misc]
         hooks = common.overridden(GRADIENT_HOOKS, owners, ddp)
         averaged = set(map(id, ddp_modules.averaged_by(ddp)))
 
-        @contextmanager
-        def before_step() -> Iterator[None]:
+        def before_step() -> None:
             ours = {id(p) for g in optimizer.param_groups for p in g["params"] if p.requires_grad}
             if late := ours - averaged:
                 names = (name for name, p in ddp.module.named_parameters() if id(p) in late)
                 raise RuntimeError(UNFROZEN.format(next(names, "outside the module")))
             if "on_before_optimizer_step" in hooks:
                 optimizer.gather_grads()
-            yield
 
+        enter = self._undo.enter_context
         if "on_after_backward" in hooks:
-            common.wrap(
-                plugin, "post_backward", partial(common.gathered_grads, optimizer), self._undo
-            )
-        common.wrap(plugin, "_after_closure", before_step, self._undo)
+            enter(common.run_before(plugin, "post_backward", optimizer.gather_grads))
+        enter(common.run_before(plugin, "_after_closure", before_step))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         for optimizer in _clipped_by_norm(trainer):

@@ -12,7 +12,7 @@ from dist_mars.kernels import triton_programs as programs
 from dist_mars.kernels.base import Kernel, Operands
 from dist_mars.kernels.triton_tiles import CHUNK, INT8_REGISTERS
 from dist_mars.primitives.library import DTYPE_IDS
-from dist_mars.primitives.triton_memory import INT8, WARPS, on_device
+from dist_mars.primitives.triton_memory import INT8, WARPS
 from dist_mars.primitives.upload import Table, upload
 
 
@@ -89,7 +89,7 @@ class TritonKernel(Kernel):
     def _launch(self, program: Any, size: int, warps: int, *args: Any) -> None:
         args = self._tensors, self._grads, *args
         key = program.fn, *(arg for arg in args if not isinstance(arg, Tensor))
-        with on_device(self.device):
+        with torch.cuda.device_of(self._tensors):  # Triton launches on the current GPU
             if key in self._launchers:
                 self._launchers[key](*args)
             elif compiled := program[(size,)](*args, num_warps=warps, **self._compiler_options):

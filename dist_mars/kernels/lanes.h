@@ -127,6 +127,7 @@ INLINE V load(const void* base, int64_t i, int n) {
 template <Dtype D, bool TAME = false, class V>
 INLINE void store(void* base, int64_t i, int n, V x, Words noise) {
     if constexpr (D == BF16) write16(base, i, n, (TAME ? (Words)x : roundable(x)) + noise);
+    else if constexpr (D == F16) write16(base, i, n, to_f16(x) << 16);
     else write(base, i, n, x);
 }
 

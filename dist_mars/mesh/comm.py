@@ -9,15 +9,11 @@ from torch import Tensor
 
 from dist_mars.algorithm.clip import COLUMNS, USED
 from dist_mars.comm.communicator import Communicator, Traffic
-from dist_mars.engine.comm import LOCAL, MatrixBatch, StepComm
+from dist_mars.engine.comm import MatrixBatch, StepComm
 from dist_mars.engine.shard import Shard
 from dist_mars.mesh.matrices import precondition_shards
 from dist_mars.mesh.shard import DTensorShard, on_device_type
 from dist_mars.primitives.upload import upload
-
-
-def comm_of(shards: Sequence[Shard], traffic: Traffic) -> StepComm:
-    return MeshStepComm(shards, traffic) if any(s.is_distributed for s in shards) else LOCAL
 
 
 class _MeshDim(NamedTuple):

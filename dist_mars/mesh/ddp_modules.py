@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,20 +14,28 @@ from dist_mars.compat import ddp as ddp_compat
 from dist_mars.compat import introspection
 from dist_mars.primitives.strides import is_dense
 
-_BUILT: weakref.WeakKeyDictionary[DistributedDataParallel, int] = weakref.WeakKeyDictionary()
-_FROZEN: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weakref.WeakKeyDictionary()
-_STRIDES: weakref.WeakKeyDictionary[DistributedDataParallel, dict] = weakref.WeakKeyDictionary()
+
+class _Record(NamedTuple):
+    """What a DDP settles as it is built, and does not show afterwards. Parameters are by id."""
+
+    time: int
+    frozen: set[int]
+    strides: dict[int, tuple[int, ...] | None]
+
+
+_RECORDS = weakref.WeakKeyDictionary[DistributedDataParallel, _Record]()
 WATCHERS: weakref.WeakSet = weakref.WeakSet()  # told of each new one, before it reads `.grad`
 now = itertools.count().__next__  # a clock that only tells which of two things came later
 
 
 def live(since: int = -1) -> list[DistributedDataParallel]:
-    return [ddp for ddp, built in _BUILT.items() if built > since and "reducer" in vars(ddp)]
+    """Returns the DDPs that were built after that time, oldest first."""
+    return [ddp for ddp, then in _RECORDS.items() if then.time > since and "reducer" in vars(ddp)]
 
 
 def averaged_by(ddp: DistributedDataParallel) -> list[Tensor]:
     """Returns the parameters that `ddp` averages: never one that was frozen when it was built."""
-    frozen = _FROZEN.get(ddp, ())
+    frozen = _RECORDS[ddp].frozen
     return [param for param in ddp_compat.parameters(ddp) if id(param) not in frozen]
 
 
@@ -44,13 +53,19 @@ def find_ignored(params: Sequence[Tensor]) -> str | None:
 def check_strides(ddp: DistributedDataParallel) -> None:
     """Raises if a parameter is not laid out as its place in DDP's buckets is."""
     for name, param in ddp.module.named_parameters():
-        then = _STRIDES[ddp].get(id(param), now := _strides_in_bucket(param))
-        if param.requires_grad and then != now:
+        then = _RECORDS[ddp].strides.get(id(param), present := _strides_in_bucket(param))
+        if param.requires_grad and then != present:
             raise ValueError(
                 f"the strides of {name!r} have changed since DDP was built, which would scramble "
                 "its gradient in the hook. Write new values with copy_(), and choose the memory "
                 "format before you wrap the model."
             )
+
+
+def recorded_strides(param: Tensor) -> tuple[int, ...] | None:
+    """Returns the strides that `param` has in the newest DDP's buckets, unless it is contiguous."""
+    found = [then.strides[id(param)] for then in _RECORDS.values() if id(param) in then.strides]
+    return found[-1] if found else None
 
 
 def _strides_in_bucket(param: Tensor) -> tuple[int, ...] | None:
@@ -59,19 +74,17 @@ def _strides_in_bucket(param: Tensor) -> tuple[int, ...] | None:
     return param.stride() if strided and not param.is_contiguous() and is_dense(param) else None
 
 
-def note(ddp: DistributedDataParallel, module: nn.Module) -> None:
-    """Records what DDP settles as it is built, and does not show afterwards."""
-    if ddp in _BUILT:
-        return
-    _BUILT[ddp] = now()
-    _FROZEN[ddp] = {id(param) for param in module.parameters() if not param.requires_grad}
-    _STRIDES[ddp] = {id(param): _strides_in_bucket(param) for param in module.parameters()}
-    introspection.STRIDES_IN_DDP.update({p: _STRIDES[ddp][id(p)] for p in module.parameters()})
+def record(ddp: DistributedDataParallel, module: nn.Module) -> None:
+    """Starts to keep track of `ddp`, which wraps `module`."""
+    if ddp not in _RECORDS:
+        frozen = {id(param) for param in module.parameters() if not param.requires_grad}
+        strides = {id(param): _strides_in_bucket(param) for param in module.parameters()}
+        _RECORDS[ddp] = _Record(now(), frozen, strides)
 
 
 def _on_submodule(module: nn.Module, name: str, submodule: nn.Module) -> None:
     if isinstance(module, DistributedDataParallel) and name == "module":
-        note(module, submodule)
+        record(module, submodule)
         for watcher in list(WATCHERS):
             watcher.before_wrapping(submodule)
 
@@ -79,5 +92,5 @@ def _on_submodule(module: nn.Module, name: str, submodule: nn.Module) -> None:
 nn.modules.module.register_module_module_registration_hook(_on_submodule)
 if dist.is_available() and dist.is_initialized():  # else there cannot be one yet
     for _earlier in introspection.instances(DistributedDataParallel):
-        note(_earlier, _earlier)
+        record(_earlier, _earlier)
         del _earlier  # or it would live for ever

@@ -15,22 +15,21 @@ from dist_mars.comm.collective import Pending
 from dist_mars.comm.communicator import Communicator
 from dist_mars.comm.groups import Subgroups
 from dist_mars.comm.nodes import find_nodes, remote_ranks
-from dist_mars.comm.quantized import can_quantize, warn_of_uncompressed
+from dist_mars.comm.quantized import can_quantize, is_compressed, warn_of_uncompressed
 from dist_mars.comm.quantizer import Seed
 from dist_mars.compat import fsdp
-from dist_mars.engine.plan import State
+from dist_mars.engine.plan import Entries
 from dist_mars.engine.shard import Shard
 from dist_mars.mesh.replica_sync import ReplicaSync
 from dist_mars.mesh.sharding import Sharding
-from dist_mars.primitives.blocks import is_worth_quantizing
 
 NO_REPLICAS = """register_fsdp compresses between replicas, and this mesh has none. To make some:
     mesh = init_device_mesh("cuda", (nodes, gpus_per_node), mesh_dim_names=("replicate", "shard"))
     fully_shard(module, mesh=mesh)  # for each block, and then for the model"""
 
 
-def check_for_fsdp(model: nn.Module, params: Sequence[Tensor], compress: bool) -> list[str]:
-    """Raises for what register_fsdp cannot take. Returns what must be the same on all ranks."""
+def check_for_fsdp(model: nn.Module, params: Sequence[Tensor], compress: bool) -> None:
+    """Raises for what register_fsdp cannot take."""
     if compress not in (True, False):
         raise ValueError(f"Invalid compress value: {compress!r} (must be True or False)")
     groups = fsdp.param_groups(model)
@@ -41,7 +40,6 @@ def check_for_fsdp(model: nn.Module, params: Sequence[Tensor], compress: bool) -
         )
     if not any(group.replicas and group.replicas.size() > 1 for group in groups):
         raise ValueError(NO_REPLICAS)
-    return [f"compress={compress}"]
 
 
 class FsdpSharding(Sharding):
@@ -104,27 +102,24 @@ class FsdpSharding(Sharding):
         self._calls[group] += 1
         self._all_reduces[key](buffer, 1 / group.replicas.size() if average else 1.0)
 
-    def after_step(self, state: State) -> None:
+    def after_step(self, entries: Entries) -> None:
         self._calls.clear()
-        super().after_step(state)
+        super().after_step(entries)
 
-    def before_load(self) -> None:
-        self._calls.clear()
+    def before(self, method: str) -> None:
+        if method == "load_state_dict":
+            self._calls.clear()
 
     def summary(self, shards: Sequence[Shard]) -> dict[str, str]:
         ours = {id(param) for group in self._groups for param in group.params}
         params = [shard.param for shard in shards]
-        quantized = sum(p.numel() for p in params if id(p) in ours and _is_quantized(p))
+        quantized = sum(p.numel() for p in params if id(p) in ours and is_compressed(p))
         share, replicas = (
             quantized / max(sum(map(Tensor.numel, params)), 1),
             self._groups[0].replicas,
         )
         text = f"on for {share:.1%} of the weights, between {replicas.size()} replicas"
         return {"compression": text if self._compress else "off"} | super().summary(shards)
-
-
-def _is_quantized(param: Tensor) -> bool:
-    return is_worth_quantizing(list(param.shape)) and can_quantize(param)
 
 
 class _AllReduce:
@@ -138,7 +133,7 @@ class _AllReduce:
         matrices, self._exact = [], []
         starts = itertools.accumulate([0, *(gradient.padded_numel for gradient in gradients)])
         for (param, shape, _), start in zip(gradients, starts):
-            if _is_quantized(param) and can_quantize(like) and shape.numel():
+            if is_compressed(param) and can_quantize(like) and shape.numel():
                 # Not by the global rank: tensor parallelism's copies of a weight must stay equal.
                 seed = Seed(
                     hash((self._comm.group.rank(), number, start)) & 0xFFFFFFFF, self.counter

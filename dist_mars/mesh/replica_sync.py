@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_mars.compat import private
-from dist_mars.engine.plan import State
+from dist_mars.engine.plan import Entries
 from dist_mars.primitives.readback import Readback
 from dist_mars.primitives.strides import as_real
 from dist_mars.primitives.upload import capturing
@@ -33,7 +33,7 @@ class ReplicaSync:
         self._differ: Readback | None = None
 
     @torch.no_grad()
-    def after_step(self, state: State, wait_for_params: Callable[[], None]) -> None:
+    def after_step(self, entries: Entries, wait_for_params: Callable[[], None]) -> None:
         """Starts a comparison now and then, and acts on it one step later."""
         if capturing(self._device):
             return
@@ -41,17 +41,17 @@ class ReplicaSync:
         differ, self._differ = self._differ, None
         if differ and differ.tolist():
             wait_for_params()
-            self._copy_from_first(state)
+            self._copy_from_first(entries)
         elif self._steps % INTERVAL == 0:
             wait_for_params()
             sums = torch.stack([_checksum(param).to(self._device) for param in self._params])
             dist.all_reduce(bounds := torch.stack([sums, ~sums]), dist.ReduceOp.MAX, self._group)
             self._differ = Readback((bounds[0] != ~bounds[1]).any())
 
-    def _copy_from_first(self, state: State) -> None:
+    def _copy_from_first(self, entries: Entries) -> None:
         for param in self._params:
             self._broadcast(param, self._group)
-            entry = state.get(param, {})
+            entry = entries.get(param, {})
             for key in sorted(entry, key=str) if self._state_group else ():
                 if isinstance(entry[key], Tensor):
                     self._broadcast(entry[key], self._state_group)

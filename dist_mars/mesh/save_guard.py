@@ -89,7 +89,7 @@ def _reduce(tensor: DTensor) -> Any:
     To raise now would lose the weights, since torch.save has already emptied the older file.
     """
     is_state = type(tensor.device_mesh) is _WatchedMesh
-    if not is_state or introspection.calling_module(*introspection.TRANSFERS, "copy."):
+    if not is_state or introspection.callers(*introspection.TRANSFERS, "copy"):
         return tensor.__reduce_ex__(2)
     if not _UNREPORTED:
         _UNREPORTED.append(Finalize(None, _fail_at_exit, exitpriority=-100))

@@ -1,7 +1,6 @@
 """How an optimizer's state is spread over the ranks, when it follows the parameters."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.comm.communicator import Traffic
 from dist_mars.engine.comm import LOCAL
-from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.plan import Entries, StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.engine.step import Scaling, Step
@@ -42,13 +41,13 @@ class Sharding:
         if differentiable and any(isinstance(param, DTensor) for param in params):
             raise ValueError("differentiable=True needs plain parameters, not DTensors")
 
-    def positions_to_step(self, params: Sequence[Tensor], state: State) -> list[int]:
+    def positions_to_step(self, params: Sequence[Tensor], entries: Entries) -> list[int]:
         """Returns which parameters a step's plan covers: the same on all ranks that share them."""
         # A plain one stays once it has state, so that the plan outlasts a None gradient.
         return [
             i
             for i, p in enumerate(params)
-            if p.grad is not None or (p.requires_grad if isinstance(p, DTensor) else state.get(p))
+            if p.grad is not None or (p.requires_grad if isinstance(p, DTensor) else entries.get(p))
         ]
 
     def shard_of(self, param: Tensor, quantized: bool) -> Shard:
@@ -59,10 +58,12 @@ class Sharding:
         """Returns whether a stored shard can be loaded, or refused, without the other ranks."""
         return True
 
+    def before(self, method: str) -> None:
+        """Prepares for the optimizer's `method`, or raises if that must not run at this point."""
+
     def make_step(
-        self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
-        state: State, error: str | None,
-    ) -> Step:  # fmt: skip
+        self, plan: StepPlan, settings: Settings, scaling: Scaling, error: str | None
+    ) -> Step:
         """Returns the step on this rank's shards of `.grad`, or raises `error`."""
         grads = [param.grad for param in plan.params]
         if plan.comm is not LOCAL:
@@ -85,18 +86,18 @@ class Sharding:
             grads = [torch.zeros_like(shard.weight) if g is None else g for g, shard in pairs]
         return Step(plan.kernels, grads, settings, plan.comm, scaling, used, sums)
 
-    def after_step(self, state: State) -> None:
+    def after_step(self, entries: Entries) -> None:
         self.all_gather_params()
         self.traffic.end_iteration()
         for sync in self.replica_syncs:
-            sync.after_step(state, self.wait_for_params)
+            sync.after_step(entries, self.wait_for_params)
 
     def summary(self, shards: Sequence[Shard]) -> dict[str, str]:
         return {"sends": f"{traffic_text(self.traffic.last)}; the model's wrapper is not counted"}
 
     # The rest is for a sharding that keeps the model's weights apart from those that it steps.
 
-    def bind(self, shards: Sequence[Shard], state: State) -> Sequence[Shard]:
+    def bind(self, shards: Sequence[Shard], entries: Entries) -> Sequence[Shard]:
         """Prepares to step these shards, and returns them with the weights to update."""
         return shards
 
@@ -106,24 +107,11 @@ class Sharding:
     def copy_from_model(self) -> None:
         """Brings the shards' weights up to date with the model's."""
 
-    def all_gather_params(self, exact: bool = False) -> None:
-        """Gives the model every rank's shards. `exact` rules out compression."""
+    def all_gather_params(self, uncompressed: bool = False) -> None:
+        """Gives the model every rank's shards."""
 
     def wait_for_params(self) -> None:
         """Waits for an all-gather that is still under way."""
-
-    def before_step(self, groups: list[dict[str, Any]], has_stepped: bool) -> "Sharding":
-        """Returns the sharding to step with."""
-        return self
-
-    def before_zero_grad(self) -> None:
-        pass
-
-    def before_load(self) -> None:
-        pass
-
-    def before_access(self, method: str) -> None:
-        """Raises if `method` must not read or change the state at this point of an iteration."""
 
 
 def local_grad(grad: Tensor | None, shard: Shard) -> Tensor | None:

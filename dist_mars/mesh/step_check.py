@@ -47,6 +47,8 @@ class _Facts(NamedTuple):
 
 
 class StepCheck:
+    """Runs the check when it is called, and remembers what it needs between steps."""
+
     def __init__(self) -> None:
         self.has_loaded = False  # since the last step
         self.is_late = False  # whether the last call left its result unread
@@ -66,7 +68,10 @@ class StepCheck:
         self, groups: Sequence[dist.ProcessGroup], plan: StepPlan, settings: Settings,
         error: str | None, has_written: bool = False,
     ) -> _Message:  # fmt: skip
-        """Raises any rank's `error`, or for a difference. On CPUs, returns what any rank says."""
+        """Raises if any rank has an `error`, or if the ranks differ.
+
+        Returns each flag's maximum over the ranks on CPUs, and only this rank's on GPUs.
+        """
         shared = [(i, s) for i, s in enumerate(plan.shards) if isinstance(s, DTensorShard)]
         device = _device_of(shared[0][1]) if shared else torch.device("meta")
         if error and device.type != "cpu":
@@ -149,8 +154,8 @@ def _judge(
     _raise_for_misuse(most, least, groups, error)
     if most.has_loaded or (most.digest, most.tensor_lr) != (least.digest, least.tensor_lr):
         try:
-            lines = _describe(facts, lrs, plan)
-            check_ranks_agree(groups, lambda: lines, list, "the step that they take", plan.params)
+            with check_ranks_agree(groups, "the step that they take", plan.params) as lines:
+                lines += _describe(facts, lrs, plan)
         except ValueError as difference:
             raise RuntimeError(
                 f"{difference}. Every rank must load the same state, run the scheduler, and clear "

@@ -3,8 +3,6 @@
 # mypy: allow-untyped-defs
 # Triton reads an annotation as a type of its own, so arguments have none but constexpr.
 
-import contextlib
-
 import torch
 import triton
 import triton.language as tl
@@ -25,12 +23,6 @@ F32, F64, BF16, F16, INT8 = (
     tl.constexpr(DTYPE_IDS[dtype])
     for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int8)
 )
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager:
-    """Returns a context that makes `device` current, since Triton launches there."""
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device.index) if elsewhere else contextlib.nullcontext()
 
 
 @triton.jit

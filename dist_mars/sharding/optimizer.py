@@ -1,13 +1,13 @@
 """ShardedMars: Mars with each rank holding, and stepping, a shard of every tensor."""
 
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
@@ -18,6 +18,7 @@ from dist_mars.compat import introspection
 from dist_mars.docstrings import documented
 from dist_mars.mesh.sharding import Sharding
 from dist_mars.optimizer import Mars
+from dist_mars.optimizer_state import OptimizerState
 from dist_mars.options import LATER_OPTIONS, as_floats, checked, with_options
 from dist_mars.sharding.ddp import checks
 from dist_mars.sharding.ddp.hook import DdpHook, hook_of
@@ -31,7 +32,7 @@ DIFFERENCE = "their parameters or options"
 
 
 @documented
-class ShardedMars(Mars, Joinable):
+class ShardedMars(Mars):
     """Mars with its state split evenly over the ranks, for a model under DDP.
 
     Build it, step it and load it on every rank. Until there is a process group it is Mars.
@@ -61,20 +62,16 @@ class ShardedMars(Mars, Joinable):
             raise ValueError(f"this rank is not a member of process_group ({process_group!r})")
         self._given_group, params = process_group, _listed(params)
         group = process_group or dist.group.WORLD
-        Joinable.__init__(self)
-
-        def build() -> list[str]:
+        with check_ranks_agree([group] if group else [], DIFFERENCE, params) as lines:
             Mars.__init__(self, params, *args, **options)
-            self._state.sharding = DdpSharding(group) if group else _AwaitingGroup()
+            self._state.sharding = DdpSharding(group) if group else _AwaitingGroup(self._state)
             self._state.check(self._state.params())
             if group and group.size() > 1 and self._state.wrapper == introspection.ZERO:
                 raise ValueError(
                     "ZeroRedundancyOptimizer gives each rank different tensors, which ShardedMars "
                     "would splice together. Use ShardedMars by itself, or give ZeRO Mars."
                 )
-            return _describe(self.param_groups)
-
-        check_ranks_agree([group] if group else [], build, list, DIFFERENCE, params)
+            lines += _describe(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._given_group is not None:
@@ -83,9 +80,8 @@ class ShardedMars(Mars, Joinable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        Joinable.__init__(self)
         world = dist.group.WORLD
-        self._state.sharding = DdpSharding(world) if world else _AwaitingGroup()
+        self._state.sharding = DdpSharding(world) if world else _AwaitingGroup(self._state)
 
     @documented
     def register_ddp(
@@ -114,12 +110,13 @@ class ShardedMars(Mars, Joinable):
             raise TypeError(f"register_ddp takes a DistributedDataParallel, not {type(ddp)}")
         state, params = self._state, self._state.params()
         if isinstance(state.sharding, _AwaitingGroup):
-            state.before_step()
+            state.sharding.before("step")
         if not isinstance(state.sharding, DdpSharding):
             raise RuntimeError("build ShardedMars after init_process_group to use register_ddp")
         group = state.sharding.group
-
-        def check() -> HookOptions:
+        checks.check_ranks(ddp, group, same=True)
+        nodes = find_nodes(group, params)
+        with check_ranks_agree([group], "the arguments of register_ddp", params) as lines:
             if (hook := hook_of(ddp)) and hook.serves(self):
                 raise ValueError(
                     "register_ddp was already called on this optimizer with this DDP; "
@@ -134,21 +131,14 @@ class ShardedMars(Mars, Joinable):
                 checks.refuse_torchscript(ddp)
             if step_in_backward:
                 refuse_in_backward(state.settings())
-            return flags
-
-        def describe(flags: HookOptions) -> list[str]:
             names = {param: name for name, param in ddp.module.named_parameters()}
-            lines = [f"{key}={value}" for key, value in vars(flags).items()]
+            lines += [f"{key}={value}" for key, value in vars(flags).items()]
             lines += [f"{names.get(p)} as parameter {i}" for i, p in enumerate(params)]
-            return [*lines, f"buckets of {ddp_compat.bucket_bytes(ddp) or 'default'} bytes"]
-
-        checks.check_ranks(ddp, group, same=True)
-        nodes = find_nodes(group, params)
-        flags = check_ranks_agree([group], check, describe, "the arguments of register_ddp", params)
+            lines.append(f"buckets of {ddp_compat.bucket_bytes(ddp) or 'default'} bytes")
         hook = hook_of(ddp) or DdpHook(ddp)
         self.unregister_ddp()  # from an earlier DDP
         hook.release()  # from an earlier optimizer
-        hook.serve(state, HookSharding(group, ddp, flags, nodes, state.settings_without_lr()))
+        hook.serve(state, HookSharding(group, ddp, flags, nodes, state))
         self._hook = hook
 
     def unregister_ddp(self) -> None:
@@ -203,43 +193,34 @@ class ShardedMars(Mars, Joinable):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(self._state.sharding, DdpSharding):  # also while the constructor runs
             return super().add_param_group(param_group)
-        known = len(self.param_groups)
-
-        def add() -> list[str]:
-            Mars.add_param_group(self, param_group)
-            return _describe(self.param_groups, known)
-
+        state, count = self._state, len(self.param_groups)
         try:
-            check_ranks_agree(
-                self._state.process_groups(), add, list, DIFFERENCE, self._state.params()
-            )
+            with check_ranks_agree(state.process_groups(), DIFFERENCE, state.params()) as lines:
+                super().add_param_group(param_group)
+                lines += _describe(self.param_groups, count)
         except ValueError:
-            del self.param_groups[known:]
+            del self.param_groups[count:]
             raise
 
-    # Joinable, only so that Join([ddp, optimizer]) is refused by name.
-
-    def join_hook(self, **kwargs: Any) -> JoinHook:
+    def join_hook(self, **kwargs: Any) -> None:
+        """Refuses Join([ddp, optimizer]), which calls this first."""
         raise RuntimeError(checks.UNEVEN_INPUTS)
-
-    @property
-    def join_device(self) -> torch.device:
-        return self._state.params()[0].device
-
-    @property
-    def join_process_group(self) -> Any:
-        return next(iter(self._state.process_groups()), None)
 
 
 class _AwaitingGroup(Sharding):
-    """Stands in until there is a default process group, and then shards over that."""
+    """Stands in until a step finds a default process group, and then shards over that."""
 
-    def before_step(self, groups: list[dict[str, Any]], has_stepped: bool) -> Sharding:
-        if dist.group.WORLD is None:
-            return self
-        sharding, params = DdpSharding(dist.group.WORLD), [p for g in groups for p in g["params"]]
+    def __init__(self, owner: OptimizerState) -> None:
+        super().__init__()
+        self._owner = weakref.proxy(owner)  # it holds us
+
+    def before(self, method: str) -> None:
+        if method != "step" or dist.group.WORLD is None:
+            return
+        owner, sharding = self._owner, DdpSharding(dist.group.WORLD)
+        groups, params = owner.groups, owner.params()
         try:
-            if has_stepped:
+            if owner.grad_norm is not None:
                 raise ValueError("it has stepped by itself")
             sharding.check(params, groups[0]["differentiable"])
         except ValueError as reason:
@@ -247,9 +228,10 @@ class _AwaitingGroup(Sharding):
                 f"a ShardedMars built before init_process_group stays unsharded: {reason}",
                 stacklevel=2,
             )
-            return Sharding()
-        check_ranks_agree([sharding.group], lambda: groups, _describe, DIFFERENCE, params)
-        return sharding
+            return owner.set_sharding(Sharding())
+        with check_ranks_agree([sharding.group], DIFFERENCE, params) as lines:
+            lines += _describe(groups)
+        owner.set_sharding(sharding)
 
 
 def _describe(groups: list[dict[str, Any]], start: int = 0) -> list[str]:

@@ -22,19 +22,19 @@ from dist_mars.algorithm.state import (
     unquantized_key,
 )
 from dist_mars.compat import private
-from dist_mars.engine.plan import State
+from dist_mars.engine.plan import Entries
 from dist_mars.engine.shard import Shard
 from dist_mars.primitives.blocks import row_dim, scales_shape
 from dist_mars.primitives.strides import as_real, same_layout
 
 
-def convert_in_place(state: State, shard: Shard, buffers: list[Buffer], position: int) -> None:
+def convert_in_place(entries: Entries, shard: Shard, buffers: list[Buffer], position: int) -> None:
     """Creates the parameter's entry, or converts it in place."""
     try:
-        new = convert_entry(state.get(shard.param, {}), shard, buffers)
+        new = convert_entry(entries.get(shard.param, {}), shard, buffers)
     except ValueError as error:
         raise ValueError(f"the state of parameter {position}: {error}") from None
-    entry = state.setdefault(shard.param, {})
+    entry = entries.setdefault(shard.param, {})
     entry.clear()
     entry.update(new)
 
@@ -60,10 +60,9 @@ def convert_entry(
     )
     # A new last_grad is marked as unknown. Zeros are right in two cases: beside a former
     # `momentum`, and for a vector when optimize_1d is switched on in mid-run.
-    made = "last_grad" in set(map(unquantized_key, keys)) - present and (
-        copy or shard.param.ndim > 1
-    )
-    if made and not was_single_buffer and "exp_avg" in present and result["step"] > 0:
+    is_new = "last_grad" in set(map(unquantized_key, keys)) - present
+    is_zero = was_single_buffer or (shard.param.ndim < 2 and not copy)  # a load copies
+    if is_new and not is_zero and "exp_avg" in present and result["step"] > 0:
         _forget_last_grad(result)
     return {keys.get(key, key): value for key, value in result.items()}
 

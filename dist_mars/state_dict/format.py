@@ -25,7 +25,10 @@ def version_for(group: Mapping[str, Any]) -> int | tuple:
 
 
 def upgraded(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a stored group with every newer option filled in. Each save sets its version."""
+    """Returns a stored group with every newer option filled in.
+
+    A live group's version is always 1, as a placeholder for the one that each save works out.
+    """
     stored = group.get("format_version", 1)
     version, *pairs = stored if isinstance(stored, (tuple, list)) else [stored]
     known = (

@@ -5,16 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from dist_mars.algorithm.state import (
     COLUMN_OF,
     FIRST_MOMENTS,
     QUANTIZED_DTYPES,
     SINGLE_BUFFER_KEYS,
+    Buffer,
     kernel_key,
     unquantized_key,
 )
+from dist_mars.engine.plan import Entries
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, option_needing_last_grad
@@ -36,25 +40,47 @@ BY_NAME = (
 )
 
 
-def arranged(live: Sequence[Group], stored: Mapping[str, Any]) -> tuple[list[Group], Group]:
-    """Returns the live groups and the state dict, with their tensors in one order."""
+@torch.inference_mode(False)
+@torch.no_grad()
+def read_state_dict(
+    stored: Mapping[str, Any],
+    live_groups: Sequence[Group],
+    live_entries: Entries,
+    settings_of: Callable[[Sequence[Group]], Settings],
+    shard_of: Callable[[Tensor, bool], Shard],
+) -> tuple[list[Group], Entries]:
+    """Returns the groups and the entries that are to replace the live ones."""
     for key in ("state", "param_groups"):
         if key not in stored:
             raise ValueError(f"this is not an optimizer's state dict: it has no {key!r}")
-    groups, theirs = paired(live, stored)
-    return groups, {**stored, "param_groups": theirs}
+    live_groups, stored_groups = paired(live_groups, stored)
+    groups = _merge_groups(live_groups, stored_groups)
+    settings, left, entries = settings_of(groups), dict(stored["state"]), {}
+    for index, (group, stored_group) in enumerate(zip(groups, stored_groups)):
+        for param, key in zip(group["params"], stored_group["params"]):
+            entry = left.pop(key if key in left else str(key), {})  # DCP's keys are text
+            if entry is not None and len(entry) == 0:
+                continue
+            shard = shard_of(param, settings.quantizes_state(param, index))
+            buffers, live = settings.buffers(shard, index), live_entries.get(param, {})
+            try:
+                entries[param] = _read_entry(entry or {}, stored_group, live, shard, buffers)
+            except ValueError as error:
+                raise ValueError(f"cannot load the state of parameter {key!r}: {error}") from None
+    return groups, entries | left  # torch keeps state that belongs to no parameter, too
 
 
-def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Group]:
+def _merge_groups(live: Sequence[Group], stored: Sequence[Group]) -> list[Group]:
     """Returns the live groups with the stored options. One that was not stored stays as it is."""
-    written_groups = [upgraded(g) if "format_version" in g else g for g in stored["param_groups"]]
-    if len(written_groups) != len(live):
+    # First, so that a newer release's state is refused as such, whatever its groups are.
+    current = [upgraded(group) if "format_version" in group else group for group in stored]
+    if len(stored) != len(live):
         raise ValueError(
             "loaded state dict has a different number of parameter groups: "
-            f"{len(written_groups)}, not {len(live)}. {BY_NAME}"
+            f"{len(stored)}, not {len(live)}. {BY_NAME}"
         )
     groups = []
-    for index, (ours, theirs) in enumerate(zip(live, written_groups)):
+    for index, (ours, theirs, written) in enumerate(zip(live, current, stored)):
         if len(ours["params"]) != len(theirs["params"]):
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of "
@@ -63,7 +89,7 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
             )
         kept = {k: ours[k] for k in ("params", "param_names", *EXECUTION_OPTIONS) if k in ours}
         kept["keep_last_grad"] = ours.get("keep_last_grad", True)
-        if (written := stored["param_groups"][index]).get("format_version") == 2:
+        if written.get("format_version") == 2:
             if version_for(written) == 1:
                 raise ValueError(
                     f"group {index} was saved with one of {', '.join(LATER_OPTIONS)}. dcp.load "
@@ -83,48 +109,36 @@ def merged_groups(live: Sequence[Group], stored: Mapping[str, Any]) -> list[Grou
     return groups
 
 
-def loaded_state(
-    groups: Sequence[Group],
-    stored: Mapping[str, Any],
-    settings: Settings,
-    shard_of: Callable[[Tensor, bool], Shard],
-    live: Mapping[Tensor, Mapping[str, Any]],
-) -> dict[Any, Any]:
-    """Returns the stored entries, converted for this rank and keyed by parameter."""
-    entries, state = dict(stored["state"]), {}
-    for index, (group, theirs) in enumerate(zip(groups, stored["param_groups"])):
-        for param, key in zip(group["params"], theirs["params"]):
-            entry = entries.pop(key if key in entries else str(key), {})  # DCP's keys are text
-            if entry is not None and len(entry) == 0:
-                continue
-            shard = shard_of(param, settings.quantizes_state(param, index))
-            buffers = settings.buffers(shard, index)
-            try:
-                entry = _as_stored(entry or {}, live.get(param, {}))
-                entry = dict(translated_entry(entry)) if rule_of(theirs) else entry
-                if is_sharded_differently(entry, shard):  # the caller reshards it afterwards
-                    state[param] = entry
-                    continue
-                needed = {unquantized_key(kernel_key(b.key)) for b in buffers if b.must_be_stored}
-                present = {
-                    unquantized_key(kernel_key(key)) for key in entry if isinstance(key, str)
-                }
-                missing = {"step", *needed} - present
-                # For one of torch's optimizers, buffers that only MARS has are created. Other
-                # optimizers have such groups too, so the entry must have that rule's buffers.
-                proof = {"step", "exp_avg", SECOND_MOMENTS.get(rule_of(theirs), "exp_avg")}
-                if rule_of(theirs) and proof <= present:
-                    missing = set()
-                elif "format_version" in theirs and not upgraded(theirs)["keep_last_grad"]:
-                    missing -= {"last_grad"}
-                if missing:
-                    raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-                # torch.distributed.checkpoint loads in place and hands our own tensors back.
-                ours = all(entry.get(name) is live.get(param, {}).get(name) for name in COLUMN_OF)
-                state[param] = convert_entry(entry, shard, buffers, copy=not ours)
-            except ValueError as error:
-                raise ValueError(f"cannot load the state of parameter {key!r}: {error}") from None
-    return state | entries  # torch keeps state that belongs to no parameter, too
+def _read_entry(
+    entry: Mapping[str, Any], group: Group, live: Mapping[str, Any], shard: Shard,
+    buffers: Sequence[Buffer],
+) -> dict[str, Any]:  # fmt: skip
+    """Checks one entry of the stored `group`, and converts it for this rank."""
+    entry, rule = _as_stored(entry, live), rule_of(group)
+    entry = dict(translated_entry(entry)) if rule else entry
+    needed = {unquantized_key(kernel_key(b.key)) for b in buffers if b.must_be_stored}
+    present = {unquantized_key(kernel_key(key)) for key in entry if isinstance(key, str)}
+    missing = {"step", *needed} - present
+    # For one of torch's optimizers, buffers that only MARS has are created. Other optimizers have
+    # such groups too, so the entry must have that rule's buffers.
+    if rule and {"step", "exp_avg", SECOND_MOMENTS.get(rule, "exp_avg")} <= present:
+        missing = set()
+    elif "format_version" in group and not upgraded(group)["keep_last_grad"]:
+        missing -= {"last_grad"}
+    if missing:
+        raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+    if is_sharded_differently(entry, shard):
+        # The optimizer reshards it once nothing can fail, so try the conversion on zeros now.
+        zeros = {key: _full_zeros(value) for key, value in entry.items() if type(value) is DTensor}
+        return entry | {"step": convert_entry(entry | zeros, shard, buffers, copy=True)["step"]}
+    # torch.distributed.checkpoint loads in place and hands our own tensors back.
+    is_live = all(entry.get(name) is live.get(name) for name in COLUMN_OF)
+    return convert_entry(entry, shard, buffers, copy=not is_live)
+
+
+def _full_zeros(sharded: DTensor) -> Tensor:
+    """Returns zeros of the unsharded shape, in the memory of one element."""
+    return sharded.to_local().new_zeros(()).expand(sharded.shape)
 
 
 def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,13 +157,12 @@ def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, A
     return {key: value for key, value in kept.items() if key not in stale}
 
 
-def describe(loaded: tuple[Sequence[Group], Mapping[Any, Any]]) -> list[str]:
+def describe(groups: Sequence[Group], entries: Entries) -> list[str]:
     """Lists what must be the same on all ranks that load shards of one state."""
-    groups, state = loaded
     params = (param for group in groups for param in group["params"])
     return [
-        f"step {int(state[param]['step'])} for parameter {i}"
-        if param in state
+        f"step {int(entries[param]['step'])} for parameter {i}"
+        if param in entries
         else f"no state for parameter {i}"
         for i, param in enumerate(params)
     ]

@@ -13,7 +13,7 @@ from dist_mars.state_dict.format import version_for, without_later_defaults
 
 
 def write_entries(state: Mapping[Any, Any], for_dcp: bool) -> dict[Any, Any]:
-    """Returns `state` as it is stored. `for_dcp` says that get_state_dict is asking."""
+    """Returns `state` as it is stored. `for_dcp` says that torch's checkpoint code is asking."""
     is_sharded = any(isinstance(value, DTensor) for value in private.leaves(state))
 
     def entry(values: Any) -> Any:
@@ -29,7 +29,8 @@ def write_group(group: dict[str, Any], for_dcp: bool) -> dict[str, Any]:
     """Returns `group` as it is stored."""
     group = without_later_defaults(group)
     group["format_version"] = version_for(group)
-    # torch's helpers cannot gather or offload a dtype. No load reads it, and version 1 takes None.
+    # torch's helpers cannot gather or offload a dtype. A load keeps the live state_dtype, so only
+    # "int8", which decides the version, has to be stored.
     if group.get("state_dtype") and for_dcp:
         group["state_dtype"] = "int8" if str(group["state_dtype"]).endswith("int8") else None
     return group
@@ -48,12 +49,12 @@ def move_to_fresh_memory(state: MutableMapping[Tensor, dict[str, Any]]) -> None:
         state[param] = {key: fresh(value) for key, value in state[param].items()}
 
 
-def gather_state(value: Any, keep: bool) -> Any:
-    """Returns `value` with full CPU tensors, or with None for them unless `keep` is set."""
-    if isinstance(value, dict):
-        return {key: gather_state(item, keep) for key, item in value.items()}
-    if isinstance(value, DTensor):
-        value = full_tensor(value)
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True) if keep else None
-    return value
+def gather_state(stored: dict[str, Any], keep: bool) -> dict[str, Any]:
+    """All-gathers `stored`. Returns a copy with full CPU tensors if `keep` is set, and else {}."""
+
+    def gather(value: Tensor) -> Any:
+        full = full_tensor(value) if isinstance(value, DTensor) else value
+        return full.detach().to("cpu", copy=True) if keep else None
+
+    gathered = private.map_tensors(gather, stored)
+    return gathered if keep else {}

@@ -115,7 +115,7 @@ def _clip_and_step(strategy: Strategy, cfg: Config, world: World) -> Tensor:
             return norm
         for optimizer in strategy.local_optimizers:
             # Set found_inf as a GradScaler does, so that the step is skipped without a sync.
-            optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+            optimizer.found_inf = (~norm.isfinite()).float()
     for optimizer in strategy.optimizers:
         optimizer.step()
     return norm

@@ -54,6 +54,8 @@ class Strategy:
         """Builds the optimizers from new or stored groups. Call it once."""
         cfg, self.groups = self._cfg, groups
         self.optimizers = list(map(self._build, plan_optimizers(cfg.optimizer, self.model, groups)))
+        # Those that hold this rank's state, without ZeRO's wrapper.
+        self.local_optimizers: list[Any] = [getattr(o, "optim", o) for o in self.optimizers]
         # MARS clips and skips inside its step, unless ZeRO shows it only some of the tensors.
         first = self.optimizers[0]
         self.mars = first if isinstance(first, (Mars, ShardedMars)) else None
@@ -79,11 +81,6 @@ class Strategy:
             )
         elif self.mars and cfg.strategy.replicas > 1:
             self.mars.register_fsdp(self.model, compress=cfg.strategy.compress)
-
-    @property
-    def local_optimizers(self) -> list[Optimizer]:
-        """Returns the optimizers that hold this rank's state, without ZeRO's wrapper."""
-        return [getattr(optimizer, "optim", optimizer) for optimizer in self.optimizers]
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager:
         if self.name == "fsdp2":  # it still reduce-scatters, or each rank would keep full gradients

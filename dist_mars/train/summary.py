@@ -1,5 +1,6 @@
 """Formats what a run prints: its set-up before the first step, and its result after the last."""
 
+import shlex
 from pathlib import Path
 
 import torch.distributed as dist
@@ -9,7 +10,6 @@ from dist_mars.engine.summary import table
 from dist_mars.train.checkpoints.manifest import run_of
 from dist_mars.train.data.corpus import Corpus
 from dist_mars.train.metrics import Row
-from dist_mars.train.settings.config import as_typed
 from dist_mars.train.settings.schema import Config
 from dist_mars.train.strategy import Strategy
 from dist_mars.train.world import World
@@ -63,5 +63,5 @@ def last_line(cfg: Config, step: int, row: Row) -> str:
     if cfg.checkpoint.keep == 0:
         why = "nothing was saved, as checkpoint.keep=0"
         return f"stopped after step {step}{losses}; {why}; the metrics are in {cfg.run_dir}"
-    run_dir = as_typed("run_dir", Path(str(cfg.run_dir)))
+    run_dir = shlex.quote(f"run_dir={cfg.run_dir}")
     return f"stopped after step {step}{losses}; to go on, add {run_dir}"

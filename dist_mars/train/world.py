@@ -17,7 +17,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from dist_mars.comm.agreement import raise_on_all_ranks
+from dist_mars.comm.agreement import check_ranks_agree
 from dist_mars.train.errors import TrainError, exit_rank, exit_status, explain_errors, warn
 from dist_mars.train.launchers import started_as_rank
 from dist_mars.train.settings.schema import Config
@@ -44,7 +44,7 @@ class World:
     def raise_on_all_ranks(self, group: Any = None) -> Iterator[None]:
         """Raises on every rank if the block fails on one. The block must have no collectives."""
         group = group or dist.group.WORLD
-        with raise_on_all_ranks([group], relayed=(TrainError, OSError)), explain_errors():
+        with check_ranks_agree([group], relayed=(TrainError, OSError)), explain_errors():
             yield
 
     @contextmanager

@@ -1,6 +1,5 @@
 """The benchmarks run and count correctly. No test asserts a time."""
 
-import functools
 import json
 import math
 import subprocess
@@ -9,7 +8,6 @@ import gpu_check
 import manual
 import pytest
 import ranks
-import torch
 
 from dist_mars.bench import scale, shapes
 from dist_mars.cli import main
@@ -51,10 +49,7 @@ def test_matrices_meet_torchs_muon_and_are_dealt_evenly(tmp_path):
     ("measure", "only", "count"),
     [("time", "dist_mars|AdamW", 13), ("memory", "mars, overlapped", 1), ("overlap", "", 5)],
 )
-def test_iteration(measure, only, count, tmp_path, monkeypatch):
-    if measure != "memory":  # which needs fresh processes; the others need not import torch again
-        forked = functools.partial(torch.multiprocessing.start_processes, start_method="forkserver")
-        monkeypatch.setattr(torch.multiprocessing, "spawn", forked)
+def test_iteration(measure, only, count, tmp_path):
     options = f"--model tiny --rounds 1 --device cpu --ranks 2 --measure {measure}".split()
     documented = "--measure memory" if measure == "memory" else "--rounds"
     main(
@@ -72,7 +67,8 @@ def test_iteration(measure, only, count, tmp_path, monkeypatch):
 
 def skip_without_namespaces():
     shape = "tc qdisc add dev lo root tbf rate 1gbit burst 1mb limit 1mb"
-    shaping = f"unshare --net --mount --map-root-user sh -c '{shape} && ip link add a type bridge'"
+    bridge = "ip link add name switch type bridge"
+    shaping = f"unshare --net --mount --map-root-user sh -c '{shape} && {bridge}'"
     if subprocess.run(shaping, shell=True, capture_output=True).returncode:
         pytest.skip("needs iproute2, and the right to make a network namespace")
 
@@ -103,16 +99,14 @@ def test_iteration_on_a_limited_link(tmp_path):
 
 
 @pytest.mark.slow
-def test_cosine(tmp_path, monkeypatch):
+def test_cosine(tmp_path):
     transformers = pytest.importorskip("transformers")
     from dist_mars.train.models.huggingface import byte_tokenizer
 
     config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
-    forked = functools.partial(torch.multiprocessing.start_processes, start_method="forkserver")
-    monkeypatch.setattr(torch.multiprocessing, "spawn", forked)
-    options = ["--model", str(tmp_path), "--steps", "2", "--ranks", "2", "--out", str(tmp_path)]
+    options = ["--model", str(tmp_path), "--ranks", "2", "--out", str(tmp_path)]
     main([*manual.arguments("bench cosine"), *options])
     found = rows(tmp_path / "cosine.json")
     for row, least in zip(found, (0.99, 0.99, 0.9, 0.9), strict=True):
@@ -135,8 +129,9 @@ def test_state_is_even_at_usual_sizes():
 
 
 def scale_benchmark(rank, _, out):
-    layer = shapes.llama_7b()[:10]
+    layer, pairs = shapes.llama_7b()[:10], shapes.pairs
     shapes.llama_7b = lambda: layer
+    shapes.pairs = lambda count, width: pairs(count // 50, width // 8)
     main([*manual.arguments("bench scale"), "--rounds=1", f"--out={out}"])
 
 

@@ -63,7 +63,7 @@ def hook_runs(expected=True, gathers=False, flags=None):
         modes, finish = set(), reduces.side_effect
 
         def note_mode(self, *args, **kwargs):
-            modes.add(self.state.sharding.options)
+            modes.add(self.owner.sharding.options)
             finish(self, *args, **kwargs)
 
         reduces.side_effect = note_mode
@@ -273,6 +273,8 @@ def hugging_face(folder):
     for cls in Mars, ShardedMars:
         with pytest.raises(ValueError, match=r"embed_tokens.*for_model"):
             llama(lambda _, cls=cls: dict(optimizer_cls_and_kwargs=(cls, dict(mars_type="muon"))))
+    with pytest.raises(ValueError, match=r"embed_tokens.*for_model"):
+        llama(lambda model: dict(optimizers=(Mars(model.parameters(), mars_type="muon"), None)))
     with pytest.raises(ValueError, match="enable_jit_checkpoint"):
         fit(ShardedMars, "refused", enable_jit_checkpoint=True)
     with mock.patch.object(ShardedMarsCallback, "on_init_end"):

@@ -1,5 +1,6 @@
 """MarsRecipe, and whose rate, decay and clip count: the framework's or the optimizer's."""
 
+import copy
 import importlib.util
 import inspect
 import os
@@ -122,6 +123,8 @@ def check_settings(folder):
             theirs = name.replace("lr", "learning_rate")
             with pytest.raises(ValueError, match=f"{theirs}=0.3, but .* given {name}=0.2"):
                 fit(folder, make(**{name: 0.2}), **{theirs: 0.3})
+    with pytest.raises(ValueError, match=r"given lr=0\.01"):  # also once it has been copied
+        fit(folder, lambda model: copy.deepcopy(for_model()(model)), learning_rate=0.3)
     check(recipe(max_grad_norm=3), for_model(max_grad_norm=3), callback=False)
     check((MarsRecipe, WITHOUT_LR), for_model(lr=0.02), learning_rate=0.02)
     check((MarsRecipe, WITHOUT_LR), for_model(lr=5e-5))

@@ -4,10 +4,9 @@ import contextlib
 import os
 import runpy
 import socket
-import subprocess
-import sys
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import ranks
@@ -36,10 +35,19 @@ def lighthouse(replicas):
     server.shutdown()
 
 
-def test_the_example_runs_as_it_stands():
-    said = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=200)
-    losses = [float(line.split()[-1]) for line in said.stdout.splitlines() if "loss" in line]
-    assert said.returncode == 0 and losses[-1] < 0.7 * losses[0], said.stderr
+def run_example(rank, folder, output):
+    """Runs it as a script, but forks its ranks, which would each import torch again."""
+    os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), 1)
+    torch.multiprocessing.spawn = partial(
+        torch.multiprocessing.start_processes, start_method="fork"
+    )
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
+def test_the_example_trains(tmp_path):
+    ranks.run(1, run_example, output := tmp_path / "output", backend=None)
+    losses = [float(line.split()[-1]) for line in output.read_text().splitlines() if "loss" in line]
+    assert losses[-1] < 0.7 * losses[0]
 
 
 def moments(optimizer):
@@ -60,18 +68,23 @@ def replica(number, rank, port, address, folder, dies):
 
         return noted
 
+    def wait_for(name):
+        while not (folder / name).exists():
+            time.sleep(0.05)
+        time.sleep(0.5)  # for its heartbeat to reach the lighthouse
+
     def after_step(optimizer):
         step(optimizer)
         count = int(next(iter(optimizer.state.values()))["step"])
         if dies and count == 5:
             os._exit(9)
-        if number == 0 and count == 12:  # it has synced alone, and now lets its peer come back
+        if number == 1 and count == 1:
+            (folder / ("up" if dies else "back")).touch()
+        elif number == 0 and count == 1:  # or it might reach step 12 before its peer has started
+            wait_for("up")
+        elif number == 0 and count == 12:  # it has synced alone, and now lets its peer come back
             (folder / "alone").touch()
-            while not (folder / "back-0").exists():
-                time.sleep(0.05)
-            time.sleep(0.5)
-        elif number == 1 and not dies and count == 1:
-            (folder / f"back-{rank}").touch()
+            wait_for("back")
 
     ShardedMars.shard_state_dict, ShardedMars.load_state_dict = (
         note(save, "sent"),

@@ -46,7 +46,10 @@ def installed(folder, **environment):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_wheel_brings_the_kernel_and_the_configs(tmp_path):
-    options = installed(tmp_path)
+    quick = tmp_path / "c++"  # this is no test of the kernel's speed
+    quick.write_text('#!/bin/sh\nexec c++ "$@" -O0 -Dalways_inline=noinline\n')
+    quick.chmod(0o755)
+    options = installed(tmp_path, CC=str(quick), CXX=str(quick))
     where, kernel = python("-S", "-c", STEP, **options).stdout.split()
     assert Path(where).is_relative_to(tmp_path) and kernel == "fused-cpu"
     shipped = tmp_path / "site/dist_mars/configs"

@@ -146,13 +146,13 @@ def test_reduce_scatter(mode):
 def test_point_to_point(mode):
     p2p.SMALLEST_BYTES = 40  # so that the matrices travel like a real model's
     with mock.patch.object(p2p, "_exchange", wraps=p2p._exchange) as swaps:
-        test_plain(mode)
-        test_mixed_dtypes_and_splits(mode)
-        if mode in STEP_LATER:
-            test_global_clip(mode)
         if dist.get_world_size() == 3:
+            test_plain(mode)
+            test_mixed_dtypes_and_splits(mode)
             test_subgroups(mode)
         else:
+            if mode in STEP_LATER:
+                test_global_clip(mode)
             test_unused_parameters(mode)
             test_edited_weights(mode)
             test_timing(mode, many_buckets=False)

@@ -240,6 +240,14 @@ def test_a_group_may_be_listed_twice():
     assert first == second
 
 
+def test_a_newer_format_is_named_before_a_different_number_of_groups():
+    optimizer = Mars(tensors.weights())
+    stored = optimizer.state_dict()
+    stored["param_groups"] = [stored["param_groups"][0] | {"format_version": 99}] * 2
+    with pytest.raises(ValueError, match=r"format version 99.*upgrade"):
+        optimizer.load_state_dict(stored)
+
+
 def every_buffer():
     """Never change this: the fixtures of each format version were written from it."""
     dtypes = [torch.float32, torch.bfloat16, torch.float16]

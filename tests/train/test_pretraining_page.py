@@ -7,8 +7,8 @@ import signal
 import sys
 from pathlib import Path
 
-import forked
 import pytest
+import ranks
 import torch
 from torch.nn import functional as F
 from trainer_runs import ROOT, column, last_step, started, wait_until
@@ -54,7 +54,7 @@ def test_the_page_trains_stops_resumes_exports_and_loads(tmp_path, monkeypatch):
     stopped = last_step(run)
     size = load_config(resume[1:]).nproc
     store = launch._loopback_store()
-    forked.run(size, be_a_rank, resume, size, store.port, log, backend=None)
+    ranks.run(size, be_a_rank, resume, size, store.port, log, backend=None)
     assert re.findall(r"^ranks +(\d)", log.read_text(), re.M) == ["2", "3"]
     assert f"from step {stopped}\n" in log.read_text() and stopped < 60
     assert column(run, "step") == list(range(1, 61))

@@ -62,6 +62,7 @@ def test_commands_run(page, tmp_path, monkeypatch, one_rank):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "manual-cache"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.delenv("PYTHON", raising=False)  # make passes on its own, which the scripts read
     monkeypatch.setattr(launch, "_torchrun", few_ranks)
     Path("launch").symlink_to(manual.ROOT / "launch")
     write_the_users_files()

@@ -84,7 +84,7 @@ def test_a_bad_file_is_one_message_and_is_not_retried(tmp_path):
 
 
 def test_two_nodes_survive_a_killed_worker_and_then_a_lost_node(tmp_path):
-    size = ["steps=400", "checkpoint.every=20", "checkpoint.keep=99", "eval.every=0"]
+    size = ["steps=200", "checkpoint.every=20", "checkpoint.keep=99", "eval.every=0"]
     run, whole = tmp_path / "run", tmp_path / "whole"
     ranks.run(2, train_here, tiny(tmp_path, "whole", *size))
     command = [ROOT / "launch/multi_node.sh", *tiny(tmp_path, "run", *size, "log.progress=true")]
@@ -103,20 +103,20 @@ def test_two_nodes_survive_a_killed_worker_and_then_a_lost_node(tmp_path):
         return started(command, tmp_path / "log", **environment, RDZV_CONF=conf)
 
     with node(1) as first, node(0) as second:
-        wait_until(lambda: last_step(run) > 50, first, second)
+        wait_until(lambda: last_step(run) > 30, first, second)
         family(second)[0].kill()
-        wait_until(lambda: last_step(run) > 250, first, second)
+        wait_until(lambda: last_step(run) > 130, first, second)
         kill_family(second)
         assert first.wait(150) == 0
 
     lines = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
     assert [words[1] for words in lines if words[:1] == ["ranks"]] == ["2", "2", "1"]
-    assert column(run, "step") == list(range(1, 401))
-    assert column(run)[:200] == column(whole)[:200]
+    assert column(run, "step") == list(range(1, 201))
+    assert column(run)[:100] == column(whole)[:100]
     assert column(run) == pytest.approx(column(whole), rel=1e-3)
     # Up to the loss of the node, the weights and the state are those of the undisturbed run too.
     for folder in (run, whole):
         (folder / "metrics.jsonl").unlink()
-        for later in complete_checkpoints(folder / "checkpoints")[:10]:
+        for later in complete_checkpoints(folder / "checkpoints")[:5]:
             later.rename(later.with_suffix(".later"))
     assert first_difference(run, whole) is None

@@ -46,17 +46,21 @@ def tiny(folder, name, *overrides):
     return [*TINY.split(), *paths, *overrides]
 
 
+def this_world():
+    background = dist.new_group(backend="gloo")
+    return World(dist.get_rank(), dist.get_world_size(), torch.device("cpu"), background)
+
+
 def train_here(overrides):
     """Trains in this process, as a rank of the process group that exists."""
-    background = dist.new_group(backend="gloo")
-    world = World(dist.get_rank(), dist.get_world_size(), torch.device("cpu"), background)
-    return train(run_config(overrides), world)
+    return train(run_config(overrides), this_world())
 
 
 def train_all(runs):
     loop.plot_loss = lambda run_dir: None  # slower than these runs
-    for overrides in runs:
-        train_here(overrides)
+    world = this_world()
+    for overrides in runs:  # composing a config takes as long as its run, so one rank does it
+        train(world.gather(None if world.rank else run_config(overrides))[0], world)
 
 
 def column(run_dir, key="loss"):
@@ -86,7 +90,7 @@ def wait_until(reached, *processes, timeout=150):
     while not reached():
         assert all(process.poll() is None for process in processes), "ended too early"
         assert time.monotonic() < deadline, f"not reached in {timeout} s"
-        time.sleep(0.01)
+        time.sleep(0.03)
 
 
 def family(process):

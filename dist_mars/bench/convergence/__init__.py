@@ -13,6 +13,7 @@ from dist_mars.bench.convergence import report
 from dist_mars.bench.convergence.arms import ARMS, DEFAULT_ARMS, MODELS, SIZE, Run
 from dist_mars.bench.convergence.runs import Pool, load_finished, run_missing, time_steps
 from dist_mars.bench.convergence.search import Search
+from dist_mars.bench.report import table
 from dist_mars.train.errors import TrainError
 from dist_mars.train.files import replace_file
 
@@ -40,11 +41,11 @@ def main(argv: list[str]) -> None:
         parser.exit(130, "stopped; the same command goes on from here\n")
     arms = {s.start.key: report.result(s, done, seconds[s.start.key]) for s in searches}
     about = {"overrides": [*SIZE.split(), *args.overrides], "torch": torch.__version__}
-    table = report.table(list(arms.values()))
+    text = table(list(map(report.row, arms.values()))) + "\n"
     replace_file(args.out / "results.json", json.dumps({**about, "arms": arms}, indent=1))
-    replace_file(args.out / "results.md", table)
+    replace_file(args.out / "results.md", text)
     report.plot(list(arms.values()), args.out / "results.png")
-    print(f"\n{table}\nresults.md, results.json and results.png are in {args.out}")
+    print(f"\n{text}\nresults.md, results.json and results.png are in {args.out}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
 
 from dist_mars.bench.convergence.arms import ARMS, Run
 from dist_mars.bench.convergence.search import Curve, Search
@@ -33,26 +35,22 @@ def result(search: Search, done: dict[str, Curve], step_seconds: float) -> Resul
     }
 
 
-def table(results: list[Result]) -> str:
-    lines = [
-        "| Model | Arm | Settings tried | Rate | beta1 | Validation loss, mean "
-        "| Lowest to highest seed | ms a step |",
-        "|---|---|---|---|---|---|---|---|",
-    ]
-    for r in results:
-        losses = [math.inf if loss is None else loss for loss in r["losses"]]
-        lines.append(
-            f"| {r['model']} | {r['arm']} | {len(r['tried'])} | {r['lr']:g} | {r['beta1']:g} "
-            f"| {statistics.fmean(losses):.3f} | {min(losses):.3f} to {max(losses):.3f} "
-            f"| {1000 * r['step_seconds']:.1f} |"
-        )
-    return "\n".join(lines) + "\n"
+def row(r: Result) -> dict[str, Any]:
+    """Returns an arm's line of the table."""
+    losses = [math.inf if loss is None else loss for loss in r["losses"]]
+    return {
+        "Model": r["model"],
+        "Arm": r["arm"],
+        "Settings tried": len(r["tried"]),
+        "Rate": f"{r['lr']:g}",
+        "beta1": f"{r['beta1']:g}",
+        "Validation loss, mean": statistics.fmean(losses),
+        "Lowest to highest seed": f"{min(losses):.3f} to {max(losses):.3f}",
+        "ms a step": 1000 * r["step_seconds"],
+    }
 
 
 def plot(results: list[Result], path: Path) -> None:
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-
     models = list(dict.fromkeys(r["model"] for r in results))
     figure = Figure(figsize=(14, 4 * len(models)), layout="constrained")
     rows = dict(zip(models, figure.subplots(len(models), 3, squeeze=False, sharey="row")))

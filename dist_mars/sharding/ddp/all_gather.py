@@ -26,17 +26,14 @@ _THREAD_NAME = "dist_mars.gather"
 _THREADS: weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref] = weakref.WeakKeyDictionary()
 
 
-def gather_now(buckets: Sequence[Bucket], exact: bool = False) -> None:
+def gather_now(buckets: Sequence[Bucket], uncompressed: bool = False) -> None:
     _tell_autograd(buckets)
-    if exact:
+    if uncompressed:
         for bucket in buckets:
-            Pending(bucket.gather_exact(bucket.param_data, bucket.weights)).wait()
+            Pending(bucket.gather_uncompressed(bucket.param_data, bucket.weights)).wait()
         return
-    started = [_start(bucket) for bucket in buckets if not bucket.gather_params.allocates]
-    for _ in _one_by_one([bucket for bucket in buckets if bucket.gather_params.allocates]):
+    for _ in _one_by_one(buckets):
         pass
-    for pending in started:
-        pending.wait()
 
 
 class OverlappedGather:

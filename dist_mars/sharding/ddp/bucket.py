@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dist_mars.comm.layout import ALIGNMENT, BufferLayout, Copies
-from dist_mars.engine.plan import State
+from dist_mars.engine.plan import Entries
 from dist_mars.sharding.ddp.collectives import CollectiveFactory
 from dist_mars.sharding.ddp.shard import ParamShard
 
@@ -16,7 +16,7 @@ class Bucket:
     """Holds the buffers and collectives of `shards`, which are keyed by their index in the plan."""
 
     def __init__(
-        self, shards: Mapping[int, ParamShard], state: State, factory: CollectiveFactory
+        self, shards: Mapping[int, ParamShard], entries: Entries, factory: CollectiveFactory
     ) -> None:
         # Sizes that would leave the next shard unaligned go last.
         self.indices = sorted(shards, key=lambda i: shards[i].spec.padded_numel % ALIGNMENT > 0)
@@ -24,13 +24,15 @@ class Bucket:
         self.params = [shard.param for shard in self.shards]
         self.param_data = list(map(_alias, self.params))
         self.layout = layout = BufferLayout([shard.spec for shard in self.shards])
-        counters = {i: state[p]["step"].detach() for i, p in zip(self.indices, self.params)}
-        self.reduce_scatter, self.all_reduce, self.gather_params, self.gather_exact, in_place = (
-            factory.make(self.shards[0], layout, counters)
-        )
-        # The step updates this copy of the shards, and the all-gather writes the model.
-        self.weights, self._from_model = layout.zeros(0 if in_place else layout.numel), Copies()
-        copies = [] if in_place else layout.split(self.weights)
+        counters = {i: entries[p]["step"].detach() for i, p in zip(self.indices, self.params)}
+        made = factory.make(self.shards[0], layout, counters)
+        self.reduce_scatter, self.all_reduce = made.reduce_scatter, made.all_reduce
+        self.gather_params, self.gather_uncompressed = made.gather_params, made.gather_uncompressed
+        # The step updates this copy of the shards, and the all-gather writes the model. With
+        # `in_place` it is empty, and the step writes the model's own memory.
+        self.weights = layout.zeros(0 if made.in_place else layout.numel)
+        self._from_model = Copies()
+        copies = [] if made.in_place else layout.split(self.weights)
         for i, (shard, data) in enumerate(zip(self.shards, self.param_data)):
             weight = shard.spec.shard(data)
             if copies:

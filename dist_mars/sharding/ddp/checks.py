@@ -47,7 +47,7 @@ def check_ranks(ddp: DistributedDataParallel, group: dist.ProcessGroup, same: bo
 
 def check_for_hook(ddp: DistributedDataParallel, params: Sequence[Tensor]) -> None:
     refuse_manual_finalization(ddp)
-    ddp_modules.note(ddp, ddp.module)  # a copy of a DDP was never built
+    ddp_modules.record(ddp, ddp.module)  # a copy of a DDP was never built
     ddp_modules.check_strides(ddp)
     if ddp_compat.bypasses_hook(ddp):
         raise ValueError(

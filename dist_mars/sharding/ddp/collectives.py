@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_mars.comm import p2p, quantized, select
+from dist_mars.comm import p2p, packed, quantized, replicated
 from dist_mars.comm.all_reduce import Matrix, QuantizedAllReduce, ReplicaGroups, exact_all_reduce
 from dist_mars.comm.collective import Collective, Stages
 from dist_mars.comm.communicator import Communicator, Traffic
@@ -20,7 +20,6 @@ from dist_mars.comm.groups import Subgroups
 from dist_mars.comm.layout import BufferLayout
 from dist_mars.comm.nodes import Relays
 from dist_mars.comm.quantizer import Seed, make_quantizer
-from dist_mars.primitives.blocks import is_worth_quantizing
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.shard import ParamShard
 from dist_mars.sharding.ddp.topology import Topology
@@ -30,7 +29,7 @@ class Collectives(NamedTuple):
     reduce_scatter: Collective
     all_reduce: Callable[[Tensor], Stages]  # of the shards that it leaves
     gather_params: Collective
-    gather_exact: Collective  # for gradients, and for weights that must arrive unchanged
+    gather_uncompressed: Collective  # for gradients, and for weights that must arrive unchanged
     in_place: bool  # whether the step may write the model's weights directly
 
 
@@ -56,14 +55,14 @@ class CollectiveFactory:
         if options.compress and len(t.row) > 1 and (spans_nodes or not self._between):
             self._relays = Relays(t.nodes_of(t.row), t.shard_group.rank())
 
-    def is_quantized(self, shard: ParamShard) -> bool:
+    def is_compressed(self, shard: ParamShard) -> bool:
         travels = self._replica_groups or (self._relays and shard.spec.is_split)
-        is_large = is_worth_quantizing(list(shard.param.shape))
-        return bool(travels) and is_large and quantized.can_quantize(shard.param)
+        return bool(travels) and quantized.is_compressed(shard.param)
 
     def kind_of(self, shard: ParamShard) -> Hashable:
         """Returns a key that is equal for tensors that can share a bucket."""
-        return self.is_quantized(shard), select.kind_of(shard.spec)
+        spec = shard.spec
+        return self.is_compressed(shard), p2p.applies(spec), spec.is_split, spec.dtype, spec.device
 
     def make(
         self, shard: ParamShard, layout: BufferLayout, counters: dict[int, Tensor]
@@ -73,12 +72,13 @@ class CollectiveFactory:
         def seeds(*key: int) -> list[Seed]:
             return [Seed(hash((*key, i)) & 0xFFFFFFFF, step) for i, step in counters.items()]
 
-        spec, is_quantized, rank = shard.spec, self.is_quantized(shard), self._topology.group.rank()
-        reduce = select.reduce_scatter(layout, self.for_grads, self.options.reduce_dtype)
-        gather = select.all_gather(layout, self.for_params)
+        spec, rank = shard.spec, self._topology.group.rank()
+        is_compressed = self.is_compressed(shard)
+        reduce = _reduce_scatter(layout, self.for_grads, self.options.reduce_dtype)
+        gather = _all_gather(layout, self.for_params)
         is_alone = spec.ranks == 1 and all(each.is_dense for each in layout.specs)
         in_place = (p2p.applies(spec) or is_alone) and not self.options.step_in_backward
-        if self._relays and is_quantized and spec.is_split:
+        if self._relays and is_compressed and spec.is_split:
             quantizer = make_quantizer(layout, seeds(rank))
             reduce = quantized.ReduceScatter(layout, self.for_grads, quantizer, self._relays)
             # A 16-bit weight must travel exactly: its remainder completes its owner's very value.
@@ -88,9 +88,10 @@ class CollectiveFactory:
                 in_place = False
         # Not by the rank: a tensor that is not split must stay equal within its replica.
         key = self._topology.grid.index(self._topology.row), spec.rank * spec.is_split
-        all_reduce = self._all_reduce(layout, seeds(*key) if is_quantized else [])
-        exact = select.all_gather(layout, self.for_grads)
-        return Collectives(reduce, all_reduce, gather, exact, in_place)
+        all_reduce = self._all_reduce(layout, seeds(*key) if is_compressed else [])
+        return Collectives(
+            reduce, all_reduce, gather, _all_gather(layout, self.for_grads), in_place
+        )
 
     def _all_reduce(self, layout: BufferLayout, seeds: list[Seed]) -> Callable[[Tensor], Stages]:
         factor, starts = 1 / len(self._topology.grid), itertools.accumulate([0, *layout.sizes])
@@ -107,3 +108,20 @@ class CollectiveFactory:
             return lambda _: iter([None] * (groups.stages if groups else 0))
         dtype = None if layout.dtype.is_complex else self.options.reduce_dtype
         return functools.partial(exact_all_reduce, comm=self._between, factor=factor, dtype=dtype)
+
+
+def _reduce_scatter(
+    layout: BufferLayout, comm: Communicator, dtype: torch.dtype | None
+) -> Collective:
+    """Returns an uncompressed one, which sends real tensors as `dtype`, or as they are."""
+    spec = layout.specs[0]
+    dtype = spec.dtype if dtype is None or spec.dtype.is_complex else dtype
+    if p2p.applies(spec) and dtype == spec.dtype:
+        return p2p.ReduceScatter(layout, comm)
+    return (packed.ReduceScatter if spec.is_split else replicated.AllReduce)(layout, comm, dtype)
+
+
+def _all_gather(layout: BufferLayout, comm: Communicator) -> Collective:
+    if not layout.specs[0].is_split:
+        return replicated.Broadcast(layout, comm)
+    return (p2p.AllGather if p2p.applies(layout.specs[0]) else packed.AllGather)(layout, comm)

@@ -15,7 +15,7 @@ from dist_mars.mesh.step_check import check_all_ranks_read
 from dist_mars.sharding.ddp.bucket import Bucket
 from dist_mars.sharding.ddp.mean_grad.local import GradData, is_sharded
 from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
-from dist_mars.sharding.ddp.partition import LARGEST_REPLICATED
+from dist_mars.sharding.ddp.partition import REPLICATE_BELOW
 from dist_mars.sharding.ddp.training_state import Iteration, TrainingState
 
 SECOND_BACKWARD = (
@@ -35,7 +35,7 @@ class Grads:
         self._buckets: Sequence[Bucket] = ()  # empty unless `.grad` is a mean
         self._published: dict[int, weakref.ref[GradData]] = {}  # by the parameter's id
         # What the user still holds of a gradient to which backward is adding.
-        self._kept: weakref.WeakValueDictionary[int, GradData] = weakref.WeakValueDictionary()
+        self._held_by_user = weakref.WeakValueDictionary[int, GradData]()
         # These are the nodes that DDP holds. A tensor's own hook would also run for autograd.grad.
         nodes = [torch.autograd.graph.get_gradient_edge(param).node for param in params]
         self._hooks = [
@@ -47,11 +47,15 @@ class Grads:
         self,
         buckets: Sequence[Bucket],
         norms: Tensor | None,
-        without_grads: Callable[[], None] | None,
+        rebuild_ddp_buckets: Callable[[], None] | None,
     ) -> None:
-        """Sets `.grad`, which is full if there are no `norms`. First runs `without_grads`."""
-        self._buckets, kept = buckets, dict(self._kept)
-        self._kept.clear()
+        """Replaces each `.grad` with a MeanGrad.
+
+        With shard_grads=False there are no `norms`, and `.grad` has the full mean already. It is
+        then wrapped only if backward has stepped, to keep it from being changed.
+        """
+        self._buckets, held = buckets, dict(self._held_by_user)
+        self._held_by_user.clear()
         if norms is None and self.iteration.state is not TrainingState.UPDATED:
             return
         grads, each_norm = [], () if norms is None else norms.unbind()
@@ -65,13 +69,13 @@ class Grads:
                 else:
                     sharded_as = None if shard.spec.dim is None else shard
                     local = GradData(tensor, sharded_as, self.iteration, {"norm": each_norm[i]})
-                if id(param) in kept:  # as in one process, accumulating keeps the tensor
-                    vars(kept[id(param)]).update(vars(local))
-                grads.append((param, MeanGrad(kept.get(id(param), local), param)))
-        if without_grads:
+                if id(param) in held:  # as in one process, accumulating keeps the tensor
+                    vars(held[id(param)]).update(vars(local))
+                grads.append((param, MeanGrad(held.get(id(param), local), param)))
+        if rebuild_ddp_buckets:  # which cannot read a MeanGrad
             for param in self.params:
                 param.grad = None
-            without_grads()
+            rebuild_ddp_buckets()
         for param, grad in grads:
             param.grad = grad
         self._published = {id(param): weakref.ref(grad.local) for param, grad in grads}
@@ -93,11 +97,11 @@ class Grads:
     def gather(self) -> None:
         """All-gathers each `.grad`. They turn into plain tensors, unless they are read-only."""
         self.iteration.mark_modified()
-        ours = {id(p): p.grad.local for p in self.params if isinstance(p.grad, MeanGrad)}
-        if any(local.shard for local in ours.values()):
+        means = {id(p): p.grad.local for p in self.params if isinstance(p.grad, MeanGrad)}
+        if any(local.shard for local in means.values()):
             check_all_ranks_read(self.params[0].device, self.iteration.group)
             for bucket in self._buckets:
-                _gather_bucket(bucket, [ours.get(id(param)) for param in bucket.params])
+                _gather_bucket(bucket, [means.get(id(param)) for param in bucket.params])
         for param in self.params:  # those that were put back after a later backward
             if is_sharded(param.grad):
                 param.grad.local.set_full(param.grad.full_tensor())  # type: ignore[union-attr]
@@ -124,8 +128,8 @@ class Grads:
 
     def _on_gradient(self, param: Tensor, grads: Any) -> None:
         self._before_accumulating()
-        if self._kept and param.grad is None:
-            self._kept.pop(id(param), None)
+        if self._held_by_user and param.grad is None:
+            self._held_by_user.pop(id(param), None)
 
     def _before_accumulating(self) -> None:
         if not self._buckets:
@@ -140,19 +144,20 @@ class Grads:
     @torch.no_grad()
     def _make_plain(self) -> None:
         """Leaves plain gradients whose mean over the ranks is what the shards hold."""
-        ours = [(param, param.grad) for param in self.params if isinstance(param.grad, MeanGrad)]
-        self._kept.update({id(param): grad.local for param, grad in ours})
-        if any(self._must_be_full(param, grad.local) for param, grad in ours):
+        means = [(param, param.grad) for param in self.params if isinstance(param.grad, MeanGrad)]
+        self._held_by_user.update({id(param): grad.local for param, grad in means})
+        if any(self._must_be_full(param, grad.local) for param, grad in means):
             self.gather()
         # Whoever still holds one that has left `.grad` must not see the next one in its buffer.
-        for local in {ref() for ref in self._published.values()} - {g.local for _, g in ours}:
+        for local in {ref() for ref in self._published.values()} - {g.local for _, g in means}:
             if local is not None:
                 local.tensor = local.tensor.clone()
-        for param, grad in ours:
+        for param, grad in means:
             tensor, shard = grad.local.tensor, grad.local.shard
             if shard is None:
                 full = _outside_buffers(tensor)
             else:
+                # Only this rank has this shard, and the next reduce-scatter divides by the ranks.
                 full = torch.zeros_like(param)
                 torch.mul(tensor, shard.spec.ranks, out=shard.local_shard(full))
             param.grad = full
@@ -162,7 +167,7 @@ class Grads:
     def _must_be_full(self, param: Tensor, local: GradData) -> bool:
         """Returns whether a shard times the ranks could overflow fp16, or be seen by a hook."""
         is_fp16 = torch.float16 in (param.dtype, self._reduce_dtype)
-        return (is_fp16 or private.has_accumulate_hook(param)) and "zero" not in local.known
+        return (is_fp16 or private.has_accumulate_hook(param)) and "zero" not in local.cached
 
 
 def _gather_bucket(bucket: Bucket, grads: list[GradData | None]) -> None:
@@ -170,8 +175,8 @@ def _gather_bucket(bucket: Bucket, grads: list[GradData | None]) -> None:
     for target, local in zip(bucket.layout.split(buffer), grads):
         if local and local.shard:
             target.copy_(local.tensor)
-    Pending(bucket.gather_exact(full, buffer)).wait()
-    bucket.gather_exact.release()
+    Pending(bucket.gather_uncompressed(full, buffer)).wait()
+    bucket.gather_uncompressed.release()
     for tensor, local in zip(full, grads):
         if local and local.shard:
             local.set_full(tensor)
@@ -179,4 +184,4 @@ def _gather_bucket(bucket: Bucket, grads: list[GradData | None]) -> None:
 
 def _outside_buffers(full: Tensor) -> Tensor:
     """Copies the gradient of a replicated tensor out of the buffer, which backward reuses."""
-    return full.clone() if full.numel() < LARGEST_REPLICATED else full
+    return full.clone() if full.numel() < REPLICATE_BELOW else full

@@ -15,13 +15,13 @@ from dist_mars.comm.nodes import remote_ranks
 from dist_mars.comm.quantized import warn_of_uncompressed
 from dist_mars.compat import ddp as ddp_compat
 from dist_mars.compat import private
-from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.plan import Entries, StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.engine.summary import traffic_text
 from dist_mars.mesh import ddp_modules
 from dist_mars.mesh.replica_sync import ReplicaSync
-from dist_mars.mesh.sharding import Sharding
+from dist_mars.optimizer_state import OptimizerState
 from dist_mars.primitives.streams import SideStream
 from dist_mars.sharding.ddp.all_gather import OverlappedGather
 from dist_mars.sharding.ddp.bucket import Bucket
@@ -30,7 +30,7 @@ from dist_mars.sharding.ddp.grads import Grads
 from dist_mars.sharding.ddp.options import HookOptions
 from dist_mars.sharding.ddp.reducer import Reducer
 from dist_mars.sharding.ddp.shard import ParamShard
-from dist_mars.sharding.ddp.sharding import DdpSharding, local_grads
+from dist_mars.sharding.ddp.sharding import DdpSharding, grad_shards_of
 from dist_mars.sharding.ddp.stepping_reducer import SteppingReducer
 from dist_mars.sharding.ddp.topology import Topology, default_shard_size
 from dist_mars.sharding.ddp.training_state import Iteration
@@ -41,7 +41,7 @@ class HookSharding(DdpSharding):
 
     def __init__(
         self, group: dist.ProcessGroup, ddp: DistributedDataParallel, options: HookOptions,
-        nodes: Sequence[Hashable], settings: Settings,
+        nodes: Sequence[Hashable], owner: OptimizerState,
     ) -> None:  # fmt: skip
         super().__init__(group)
         params = ddp_compat.parameters(ddp)
@@ -53,7 +53,8 @@ class HookSharding(DdpSharding):
         if options.compress:
             warn_of_uncompressed(params)
             is_fp32 = all(param.dtype == torch.float32 for param in params if param.dim() > 1)
-            size = size or default_shard_size(nodes, settings.elementwise and is_fp32)
+            is_elementwise = owner.settings_without_lr().elementwise
+            size = size or default_shard_size(nodes, is_elementwise and is_fp32)
         self._subgroups = Subgroups(group, device)
         self.topology = t = Topology(group, nodes, size, self._subgroups)
         self._collectives = CollectiveFactory(t, self.traffic, options, self._subgroups)
@@ -68,9 +69,9 @@ class HookSharding(DdpSharding):
         grads = Grads(params, Iteration(group), options.reduce_dtype)
         unused = ddp.find_unused_parameters or ddp.static_graph
         self.reducer = (
-            SteppingReducer(grads, stream, options.shard_grads, unused)
+            SteppingReducer(owner, grads, stream, options.shard_grads, finds_unused=unused)
             if options.step_in_backward
-            else Reducer(grads, stream, options.shard_grads)
+            else Reducer(owner, grads, stream, options.shard_grads)
         )
 
     def close(self) -> None:
@@ -80,13 +81,13 @@ class HookSharding(DdpSharding):
             self.overlap.close()
         self._subgroups.close()
 
-    def positions_to_step(self, params: Sequence[Tensor], state: State) -> list[int]:
+    def positions_to_step(self, params: Sequence[Tensor], entries: Entries) -> list[int]:
         return [i for i, param in enumerate(params) if id(param) in self.hooked]
 
-    def bind(self, shards: Sequence[Any], state: State) -> Sequence[ParamShard]:
+    def bind(self, shards: Sequence[Any], entries: Entries) -> Sequence[ParamShard]:
         if ddp := self._ddp():
             ddp_modules.check_strides(ddp)
-        return super().bind(shards, state)
+        return super().bind(shards, entries)
 
     def _bucket_plan(self, params: Sequence[Tensor]) -> tuple[Sequence[int], int | None]:
         # In the model's order, since the optimizer's groups cut across the layers.
@@ -98,25 +99,27 @@ class HookSharding(DdpSharding):
         super().unbind()
 
     def make_step(
-        self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
-        state: State, error: str | None,
-    ) -> Step:  # fmt: skip
-        sums, applied, misuse = self.reducer.end_iteration(plan, settings, params, state)
-        any_rank = self.step_check([self.group], plan, settings, error or misuse, sums is None)
+        self, plan: StepPlan, settings: Settings, scaling: Scaling, error: str | None
+    ) -> Step:
+        """Returns the step, which reuses backward's sums unless a rank has changed their inputs."""
+        sums, applied, misuse = self.reducer.end_iteration(plan, settings)
+        has_written = sums is None
+        any_rank = self.step_check([self.group], plan, settings, error or misuse, has_written)
         self._replica_check.compare_weights(plan.params, self.group, bool(any_rank.has_loaded))
         if applied:
             grads = self.reducer.grad_shards()
             return Step(plan.kernels, grads, settings, plan.comm, scaling, None, sums, applied)
         if sums is not None and not sums.is_cpu:
-            # A rank that alone has written to `.grad` measures again, and must not wait for ever.
+            # GPU ranks learn a step late that one of them has written to `.grad`. That rank
+            # all-reduces new sums, so the others join in with zeros, or it would hang.
             plan.comm.start_all_reduce(torch.zeros_like(sums), GG, USED)()
         self.copy_from_model()
         sums = None if any_rank.has_written else sums
-        return self._step_on(local_grads(plan), plan, settings, scaling, sums)
+        return self._step_on(grad_shards_of(plan), plan, settings, scaling, sums)
 
-    def all_gather_params(self, exact: bool = False) -> None:
-        if exact or not self.overlap:
-            return super().all_gather_params(exact)
+    def all_gather_params(self, uncompressed: bool = False) -> None:
+        if uncompressed or not self.overlap:
+            return super().all_gather_params(uncompressed)
 
         # Forward needs the weights in the opposite order to that in which backward gave gradients.
         def last_arrival(bucket: Bucket) -> int:
@@ -129,21 +132,10 @@ class HookSharding(DdpSharding):
         if self.overlap:
             self.overlap.wait()
 
-    def before_step(self, groups: list[dict[str, Any]], has_stepped: bool) -> Sharding:
-        self.wait_for_params()
-        self.reducer.abandon()
-        return self
-
-    def before_zero_grad(self) -> None:
-        self.reducer.before_zero_grad()
-
-    def before_load(self) -> None:
-        self.wait_for_params()
-        self.reducer.before_load()
-
-    def before_access(self, method: str) -> None:
-        self.wait_for_params()
-        self.reducer.before_access(method)
+    def before(self, method: str) -> None:
+        if method != "zero_grad":  # which runs while the weights are meant to travel
+            self.wait_for_params()
+        self.reducer.before(method)
 
     def summary(self, shards: Sequence[Any]) -> dict[str, str]:
         self.wait_for_params()  # so that all of the last gather is counted
@@ -153,7 +145,7 @@ class HookSharding(DdpSharding):
             if self.overlap.saw_alias:
                 overlap = "off while you keep an alias of a weight, such as a state_dict()"
         if self.options.compress:
-            quantized = sum(s.param.numel() for s in shards if self._collectives.is_quantized(s))
+            quantized = sum(s.param.numel() for s in shards if self._collectives.is_compressed(s))
             share = quantized / max(1, sum(shard.param.numel() for shard in shards))
             nodes = len(set(self.topology.nodes))
             compression = f"on for {share:.1%} of the weights, over {nodes} node(s)"

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Sequence
 from dist_mars.comm.layout import shard_range
 from dist_mars.primitives.blocks import splits_a_block
 
-# A smaller tensor splits by rows if it can: its imbalance is not worth a strided copy.
+# Below this many elements a tensor splits by rows if it can: balance is not worth a strided copy.
 LARGE = 1 << 14
-# A smaller one is replicated if every way to shard it would pad it to twice its size.
-LARGEST_REPLICATED = 1 << 18
+# Below this many, it is replicated if every way to shard it would pad it to twice its size.
+REPLICATE_BELOW = 1 << 18
 CPU_BUCKET_BYTES = 8 << 20
 
 
@@ -27,7 +27,7 @@ def shard_dim(shape: Sequence[int], ranks: int, quantized: bool = False) -> int 
     fullest = [shard_range(shape[dim], ranks, 0)[1] / shape[dim] for dim in dims]
     if size < LARGE and fullest[0] < 2 / ranks:
         return 0
-    if size < LARGEST_REPLICATED and min(fullest) >= 2 / ranks:
+    if size < REPLICATE_BELOW and min(fullest) >= 2 / ranks:
         return None
     return next(dim for dim, part in zip(dims, fullest) if part <= 1.02 * min(fullest))
 

@@ -7,8 +7,9 @@ On a GPU all this is queued on a side stream, for which backward's stream waits 
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,9 +19,10 @@ from torch.utils.weak import WeakIdRef
 from dist_mars.algorithm.clip import GG, SCALE
 from dist_mars.comm.collective import Pending, Stages
 from dist_mars.compat import private
-from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.plan import StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Step
+from dist_mars.optimizer_state import OptimizerState
 from dist_mars.primitives.streams import SideStream
 from dist_mars.primitives.strides import as_real
 from dist_mars.primitives.upload import upload
@@ -30,25 +32,37 @@ from dist_mars.sharding.ddp.grads import Grads
 from dist_mars.sharding.ddp.training_state import TrainingState
 
 
+class Reduced(NamedTuple):
+    """What backward leaves to step()."""
+
+    sums: Tensor | None  # None if step() has to measure the gradients again
+    applied: Sequence[Step]  # the steps that backward has run, one for each bucket
+    error: str | None  # for a misuse, which all ranks raise together
+
+
 class Reducer:
     """Turns each rank's own gradients into its shard of the mean, and measures that."""
 
-    def __init__(self, grads: Grads, stream: SideStream, shard_grads: bool) -> None:
+    def __init__(
+        self, owner: OptimizerState, grads: Grads, stream: SideStream, shard_grads: bool
+    ) -> None:
+        self._owner = weakref.proxy(owner)  # it holds us
         self.grads, self.params, self.iteration = grads, grads.params, grads.iteration
         # By the parameter's id, when its gradient came in the last backward: the same on all ranks.
         self.arrival_order: dict[int, int] = {}
         self._stream, self._shard_grads = stream, shard_grads
         self._buckets: Sequence[Bucket] = ()
         self._pending: dict[Bucket, Pending] = {}
-        self._local: dict[int, Tensor] = {}  # this backward's gradients, by the parameter's id
+        self._unreduced: dict[int, Tensor] = {}  # this rank's gradients, by the parameter's id
         self._sums: Tensor | None = None  # as backward measured them
         self._measured_with: list[Any] = []
 
     # Backward
 
     def is_new_backward(self, grads: dict[int, Tensor]) -> bool:
+        """Returns whether `grads` begin a backward. One that comes twice means the last raised."""
         is_reducing = self.iteration.state is TrainingState.REDUCING
-        return not is_reducing or not self._local.keys().isdisjoint(grads)
+        return not is_reducing or not self._unreduced.keys().isdisjoint(grads)
 
     def start(self, buckets: Sequence[Bucket], plan: StepPlan, settings: Settings) -> None:
         """Begins a synced backward."""
@@ -61,13 +75,13 @@ class Reducer:
 
     def receive(self, grads: dict[int, Tensor]) -> bool:
         """Takes local gradients by their parameter's id. Returns whether they were the last."""
-        self._local.update(grads)
+        self._unreduced.update(grads)
         ready = []
         for bucket in map(self._bucket_of.__getitem__, grads):
             self._missing[bucket] -= 1
             if not self._missing[bucket]:
                 ready.append(bucket)
-        is_last = len(self._local) == len(self.params)
+        is_last = len(self._unreduced) == len(self.params)
         if ready:
             with self._stream.after_current(), torch.no_grad():
                 for bucket in ready:
@@ -82,11 +96,11 @@ class Reducer:
         return is_last
 
     def _reduce(self, bucket: Bucket) -> Stages:
-        local = [self._local[id(param)] for param in bucket.params]
-        yield from bucket.reduce_scatter(local, bucket.grad_buffer)
+        grads = [self._unreduced[id(param)] for param in bucket.params]
+        yield from bucket.reduce_scatter(grads, bucket.grad_buffer)
         yield from bucket.all_reduce(bucket.grad_buffer)
         if not self._shard_grads:  # into DDP's buckets, from which it fills `.grad`
-            yield from bucket.gather_exact(local, bucket.grad_buffer)
+            yield from bucket.gather_uncompressed(grads, bucket.grad_buffer)
 
     def _advance(self, keep: int) -> None:
         """Advances all collectives but the newest `keep`. With none kept, runs them to the end."""
@@ -116,28 +130,28 @@ class Reducer:
         shards = {i: grad for b in self._buckets for i, grad in zip(b.indices, b.grad_shards)}
         return [shards[i] for i in range(len(shards))]
 
-    def release_local_grads(self) -> None:
+    def release_ddp_views(self) -> None:
         """Drops all views of DDP's buckets, which are about to be freed."""
         for bucket in self._buckets:
             bucket.reduce_scatter.release()
-            bucket.gather_exact.release()
+            bucket.gather_uncompressed.release()
 
-    def finish(self, state: State, without_grads: Callable[[], None] | None) -> None:
-        """Ends a backward once DDP has written `.grad`. Runs `without_grads` while that is None."""
-        self.arrival_order, self._local = dict(zip(self._local, itertools.count())), {}
-        self.iteration.state, self._measured_with = self._after_backward(state)
+    def finish(self, rebuild_ddp_buckets: Callable[[], None] | None) -> None:
+        """Ends a backward once DDP has written `.grad`, and puts the means there."""
+        self.arrival_order, self._unreduced = dict(zip(self._unreduced, itertools.count())), {}
+        self.iteration.state, self._measured_with = self._after_backward()
         del self._plan  # it would keep state alive that is being offloaded
         norms = self._sums[:, GG].sqrt() if self._sums is not None and self._shard_grads else None
-        self.grads.publish(self._buckets, norms, without_grads)
+        self.grads.publish(self._buckets, norms, rebuild_ddp_buckets)
 
-    def _after_backward(self, state: State) -> tuple[TrainingState, list[Any]]:
-        return TrainingState.REDUCED, _inputs_of_sums(state, self._settings)
+    def _after_backward(self) -> tuple[TrainingState, list[Any]]:
+        return TrainingState.REDUCED, self._inputs_of_sums(self._settings)
 
     def abandon(self) -> None:
         """Lets the collectives of a backward that raised end, and drops their results."""
         if self.iteration.state is TrainingState.REDUCING:
             self.iteration.state = TrainingState.ACCUMULATING
-        self._local = {}
+        self._unreduced = {}
         while self._pending:
             with self._stream.after_current():
                 self._pending.pop(next(iter(self._pending))).wait()
@@ -145,37 +159,40 @@ class Reducer:
 
     # The optimizer's methods
 
-    def before_zero_grad(self) -> None:
+    def before(self, method: str) -> None:
         self.abandon()
 
-    def before_load(self) -> None:
+    def end_iteration(self, plan: StepPlan, settings: Settings) -> Reduced:
+        """Moves to STEPPED, and keeps backward's sums if they still hold."""
         self.abandon()
-
-    def before_access(self, method: str) -> None:
-        self.abandon()
-
-    def end_iteration(
-        self, plan: StepPlan, settings: Settings, params: Sequence[Tensor], state: State
-    ) -> tuple[Tensor | None, Sequence[Step], str | None]:
-        """Returns backward's sums if they still hold, the steps that it applied, and any misuse."""
-        self.abandon()
-        error = self._find_unreduced(params)
+        error = self._find_unreduced()
         sums, self._sums = self._sums, None
         if (
             self.iteration.state is not TrainingState.REDUCED
             or settings.exact
-            or self._measured_with != _inputs_of_sums(state, settings)
+            or self._measured_with != self._inputs_of_sums(settings)
             or not self.grads.are_as_published()
         ):
             sums = None
         if self.iteration.state is not TrainingState.ACCUMULATING:
             self.iteration.state = TrainingState.STEPPED
+        # Backward has measured unused parameters too. With zeros for sums they are not stepped.
         if sums is not None and any(unused := [param.grad is None for param in plan.params]):
             sums[:, :SCALE].masked_fill_(upload(unused, torch.bool, sums.device)[:, None], 0)
-        return sums, (), error
+        return Reduced(sums, (), error)
 
-    def _find_unreduced(self, params: Sequence[Tensor]) -> str | None:
-        state = self.iteration.state
+    def _inputs_of_sums(self, settings: Settings) -> list[Any]:
+        """Returns a value that changes with anything that the sums depend on, but the gradients."""
+        entries = self._owner.entries.values()
+        tensors = (t for entry in entries for key, t in entry.items() if "last_grad" in str(key))
+        versions = [
+            (WeakIdRef(t), private.version(t), private.version(private.local(t))) for t in tensors
+        ]
+        return [settings.structure(), *versions]
+
+    def _find_unreduced(self) -> str | None:
+        """Returns an error if a gradient has not come through the hook."""
+        state, params = self.iteration.state, self._owner.params()
         reduced = () if state is TrainingState.ACCUMULATING else self.arrival_order
         found = any(id(p) not in reduced and p.requires_grad and p.grad is not None for p in params)
         if state is TrainingState.STEPPED:  # a plain one may come from torch.autograd.grad
@@ -198,12 +215,3 @@ class Reducer:
             mean = (grad / group.size()).contiguous()
             dist.all_reduce(as_real(mean), group=group)
             param.grad = grad.copy_(mean)
-
-
-def _inputs_of_sums(state: State, settings: Settings) -> list[Any]:
-    """Returns a value that changes with anything that the sums depend on, but the gradients."""
-    tensors = (v for entry in state.values() for k, v in entry.items() if "last_grad" in str(k))
-    versions = [
-        (WeakIdRef(t), private.version(t), private.version(private.local(t))) for t in tensors
-    ]
-    return [settings.structure(), *versions]

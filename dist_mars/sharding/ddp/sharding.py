@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.comm.layout import ShardSpec
 from dist_mars.compat import private
-from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.plan import Entries, StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.engine.summary import traffic_text
@@ -44,7 +44,7 @@ class DdpSharding(Sharding):
         if differentiable:
             raise ValueError("differentiable=True cannot cross ranks; use Mars")
 
-    def positions_to_step(self, params: Sequence[Tensor], state: State) -> list[int]:
+    def positions_to_step(self, params: Sequence[Tensor], entries: Entries) -> list[int]:
         return [i for i, p in enumerate(params) if p.requires_grad or p.grad is not None]
 
     def shard_of(self, param: Tensor, quantized: bool) -> ParamShard:
@@ -55,7 +55,7 @@ class DdpSharding(Sharding):
     def is_in_this_layout(self, stored: DTensor) -> bool:
         return positions(stored.device_mesh).equal(positions(self.topology.mesh("cpu")))
 
-    def bind(self, shards: Sequence[Any], state: State) -> Sequence[ParamShard]:
+    def bind(self, shards: Sequence[Any], entries: Entries) -> Sequence[ParamShard]:
         if not shards:
             return shards
         order, limit = self._bucket_plan([shard.param for shard in shards])
@@ -65,7 +65,7 @@ class DdpSharding(Sharding):
             sum(sizes), self.group.size(), shards[0].param.is_cpu
         )
         self.buckets = [
-            Bucket({order[k]: shards[order[k]] for k in members}, state, self._collectives)
+            Bucket({order[k]: shards[order[k]] for k in members}, entries, self._collectives)
             for members in partition.buckets(sizes, kinds, limit)
         ]
         bound = {i: shard for b in self.buckets for i, shard in zip(b.indices, b.shards)}
@@ -79,21 +79,20 @@ class DdpSharding(Sharding):
         self.buckets = []
 
     def make_step(
-        self, plan: StepPlan, settings: Settings, scaling: Scaling, params: Sequence[Tensor],
-        state: State, error: str | None,
-    ) -> Step:  # fmt: skip
+        self, plan: StepPlan, settings: Settings, scaling: Scaling, error: str | None
+    ) -> Step:
         self.step_check([self.group], plan, settings, error)
         self._replica_check(plan.params, self.group)
         self.copy_from_model()
-        return self._step_on(local_grads(plan), plan, settings, scaling)
+        return self._step_on(grad_shards_of(plan), plan, settings, scaling)
 
     def copy_from_model(self) -> None:
         for bucket in self.buckets:
             bucket.copy_from_model()
 
-    def all_gather_params(self, exact: bool = False) -> None:
+    def all_gather_params(self, uncompressed: bool = False) -> None:
         with private.named_range("dist_mars.gather"):
-            gather_now(self.buckets, exact)
+            gather_now(self.buckets, uncompressed)
 
     def summary(self, shards: Sequence[Any]) -> dict[str, str]:
         lines = {
@@ -112,7 +111,7 @@ class DdpSharding(Sharding):
         return f"{replicas} replica(s) of the state, with shard_size={ranks}"
 
 
-def local_grads(plan: StepPlan) -> list[Tensor | None]:
+def grad_shards_of(plan: StepPlan) -> list[Tensor | None]:
     """Returns this rank's shard of each `.grad`, be that a MeanGrad or a full tensor."""
     grads: list[Tensor | None] = []
     for shard in plan.shards:

@@ -14,16 +14,17 @@ import torch
 from torch import Tensor
 
 from dist_mars.compat import private
-from dist_mars.engine.plan import State, StepPlan
+from dist_mars.engine.plan import StepPlan
 from dist_mars.engine.settings import Settings
 from dist_mars.engine.step import Step
 from dist_mars.kernels.dispatch import Dispatch
 from dist_mars.mesh.comm import MeshStepComm
+from dist_mars.optimizer_state import OptimizerState
 from dist_mars.primitives.streams import SideStream
 from dist_mars.primitives.upload import upload
 from dist_mars.sharding.ddp.bucket import Bucket
 from dist_mars.sharding.ddp.grads import Grads
-from dist_mars.sharding.ddp.reducer import Reducer
+from dist_mars.sharding.ddp.reducer import Reduced, Reducer
 from dist_mars.sharding.ddp.training_state import TrainingState
 
 LATER = "register_ddp(ddp, step_in_backward=False)"
@@ -55,9 +56,16 @@ def refuse_in_backward(settings: Settings) -> None:
 
 
 class SteppingReducer(Reducer):
-    def __init__(self, grads: Grads, stream: SideStream, shard_grads: bool, unused: bool) -> None:
-        super().__init__(grads, stream, shard_grads)
-        self._finds_unused = unused
+    def __init__(
+        self,
+        owner: OptimizerState,
+        grads: Grads,
+        stream: SideStream,
+        shard_grads: bool,
+        finds_unused: bool,
+    ) -> None:
+        super().__init__(owner, grads, stream, shard_grads)
+        self._finds_unused = finds_unused
         self._measured: deque[tuple[Bucket, Step]] = deque()
         self._applied: dict[Bucket, Step] = {}
         self._published: list[Tensor | None] = []
@@ -70,11 +78,11 @@ class SteppingReducer(Reducer):
 
     def _on_reduced(self, bucket: Bucket) -> None:
         with private.named_range("dist_mars.measure"):
-            if bucket not in (known := self._kernels.setdefault(self._plan, {})):
+            if bucket not in (by_bucket := self._kernels.setdefault(self._plan, {})):
                 kernels = Dispatch([self._plan.tensors[i] for i in bucket.indices])
                 traffic = bucket.reduce_scatter.comm.traffic
-                known[bucket] = kernels, MeshStepComm(bucket.shards, traffic)
-            kernels, comm = known[bucket]
+                by_bucket[bucket] = kernels, MeshStepComm(bucket.shards, traffic)
+            kernels, comm = by_bucket[bucket]
             used = None
             if self._finds_unused:
                 flags = [param.grad is not None for param in bucket.params]
@@ -100,11 +108,11 @@ class SteppingReducer(Reducer):
         sums = torch.cat([step.sums.to(device) for step in self._applied.values()])
         return sums.index_copy(0, upload(indices, torch.int64, device), sums)
 
-    def _after_backward(self, state: State) -> tuple[TrainingState, list[Any]]:
+    def _after_backward(self) -> tuple[TrainingState, list[Any]]:
         return TrainingState.UPDATED, self._inputs_of_step(self._settings)
 
-    def finish(self, state: State, without_grads: Callable[[], None] | None) -> None:
-        super().finish(state, without_grads)
+    def finish(self, rebuild_ddp_buckets: Callable[[], None] | None) -> None:
+        super().finish(rebuild_ddp_buckets)
         self._published = [param.grad for param in self.params]
 
     def _inputs_of_step(self, settings: Settings) -> list[Any]:
@@ -125,24 +133,16 @@ class SteppingReducer(Reducer):
             self._stream.join()
         super().abandon()
 
-    def before_zero_grad(self) -> None:
-        self.abandon()
-        if self.iteration.state in AHEAD:
-            self.iteration.state, self.iteration.error = TrainingState.INVALID, DROPPED
-
-    def before_load(self) -> None:
-        if self.iteration.state in AHEAD:  # the load replaces what backward has stepped
+    def before(self, method: str) -> None:
+        if self.iteration.state in AHEAD and method == "load_state_dict":  # it replaces the moments
             self.iteration.state = self.grads.state_without_update()
         self.abandon()
-
-    def before_access(self, method: str) -> None:
-        self.abandon()
-        if self.iteration.state in AHEAD:
+        if self.iteration.state in AHEAD and method == "zero_grad":
+            self.iteration.state, self.iteration.error = TrainingState.INVALID, DROPPED
+        elif self.iteration.state in AHEAD and method != "step":
             raise RuntimeError(HALF_STEPPED.format(method))
 
-    def end_iteration(
-        self, plan: StepPlan, settings: Settings, params: Sequence[Tensor], state: State
-    ) -> tuple[Tensor | None, Sequence[Step], str | None]:
+    def end_iteration(self, plan: StepPlan, settings: Settings) -> Reduced:
         self.abandon()
         sums, steps, published = self._sums, list(self._applied.values()), self._published
         self._applied, self._published, error = {}, [], None
@@ -153,8 +153,8 @@ class SteppingReducer(Reducer):
             or self._measured_with != self._inputs_of_step(settings)
             or any(param.grad is not grad for param, grad in zip(self.params, published))
         ):
-            error = self._find_unreduced(params) or OPTION_CHANGED
+            error = self._find_unreduced() or OPTION_CHANGED
         if self.iteration.state in AHEAD:
             self.iteration.state = self.grads.state_without_update()
-        *_, unreduced = super().end_iteration(plan, settings, params, state)
-        return sums if steps else None, steps, error or unreduced
+        unreduced = super().end_iteration(plan, settings).error
+        return Reduced(sums if steps else None, steps, error or unreduced)

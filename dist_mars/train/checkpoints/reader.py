@@ -106,6 +106,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _OTHERS:
             return super().find_class(module, name)
+        if (module, name) == ("builtins", "getattr"):  # how some Pythons pickle an enum's member
+            return _enum_member
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if module == _RECORDS and name.isidentifier():
@@ -113,6 +115,13 @@ class _Unpickler(pickle.Unpickler):
             if dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta):
                 return found
         raise pickle.UnpicklingError(f"it would run {f'{module}.{name}'!r:.80}")
+
+
+def _enum_member(cls: Any, name: str) -> enum.Enum:
+    """Stands in for getattr, with which some releases of Python pickle an enum's members."""
+    if not isinstance(cls, enum.EnumMeta) or name not in cls.__members__:
+        raise pickle.UnpicklingError("it would run 'builtins.getattr'")
+    return cls[name]
 
 
 class _Planner(dcp.DefaultLoadPlanner):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dist_mars.train.data.cache import cache_entry, cache_folder, cached, is_cache_file, writing
+from dist_mars.train.data.cache import cache_entry, cache_folder, cached, writing
 from dist_mars.train.data.formats import Format, Source, check_no_held_out_split, identify
 from dist_mars.train.data.rows import check_not_json_lines
 from dist_mars.train.data.sources import find_files, stdlib_files
@@ -93,16 +93,12 @@ def _find_sources(data: DataConfig, strict: bool) -> tuple[list[Source], list[So
 def _find_files(data: DataConfig) -> tuple[list[Path], list[Path]]:
     """Returns the files to train on, and those to validate on, if any."""
     cache = cache_folder(data.cache_dir)
-
-    def find(key: str, pattern: str) -> list[Path]:
-        return find_files(key, pattern, lambda path: is_cache_file(path, cache))
-
     if data.path is None:
         train_files, val_files = stdlib_files(data.val_fraction)
     else:
-        train_files, val_files = find("data.path", data.path), []
+        train_files, val_files = find_files("data.path", data.path, cache), []
     if data.val_path is not None:
-        val_files = find("data.val_path", data.val_path)
+        val_files = find_files("data.val_path", data.val_path, cache)
         held_out = {path.resolve() for path in val_files}
         train_files = [path for path in train_files if path.resolve() not in held_out]
         if not train_files:

@@ -5,9 +5,9 @@ import os
 import re
 import sysconfig
 import unicodedata
-from collections.abc import Callable
 from pathlib import Path
 
+from dist_mars.train.data.cache import is_cache_file
 from dist_mars.train.errors import TrainError
 
 # Tests hold files in broken encodings on purpose, and the rest is generated or not the library's.
@@ -19,9 +19,7 @@ RUN_FILES = re.compile(
 ICLOUD = ".icloud"
 
 
-def find_files(
-    key: str, pattern: str, ignored: Callable[[Path], bool] = lambda path: False
-) -> list[Path]:
+def find_files(key: str, pattern: str, cache: Path | None = None) -> list[Path]:
     """Returns the files of a path, a folder or a glob, in the same order on every machine."""
     expanded = os.path.expanduser(pattern)
     # A name that exists is taken as it is, even with brackets in it.
@@ -31,7 +29,7 @@ def find_files(
     files = set()
     for match in map(Path, matches):
         for path in _visible_files(match) if match.is_dir() else [match]:
-            if _written_by_a_run(path) or ignored(path):
+            if _written_by_a_run(path) or (cache and is_cache_file(path, cache)):
                 continue
             if path.suffix == ICLOUD:
                 raise TrainError(f"{key}: {path} is a placeholder for a file in iCloud; fetch it")

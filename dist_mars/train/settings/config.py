@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import asdict, fields, is_dataclass
 from importlib.resources import files
@@ -108,11 +107,6 @@ def flatten(cfg: Config) -> dict[str, Any]:
 
 def to_yaml(cfg: Config) -> str:
     return yaml.safe_dump(_tree(cfg), allow_unicode=True, sort_keys=False)
-
-
-def as_typed(key: str, path: Path) -> str:
-    """Returns the override `key=path`, quoted for a shell."""
-    return shlex.quote(f"{key}={path}")
 
 
 def literal(text: Path | str) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_mars import Mars, param_groups
+from dist_mars.recipe import needs_last_grad
 from dist_mars.train.errors import TrainError
 from dist_mars.train.settings.schema import MarsConfig, MuonConfig, OptimizerConfig
 
@@ -67,7 +68,7 @@ def plan_optimizers(
     if isinstance(cfg, MarsConfig):
         options = _mars_options(cfg)
         if cfg.for_model:
-            groups = [_drop_last_grad(group, options) for group in groups]
+            groups = [g | {"keep_last_grad": needs_last_grad(options | g)} for g in groups]
         return [OptimizerPlan(Mars, groups, options)]
 
     shared = {"lr": cfg.lr, "weight_decay": cfg.weight_decay}
@@ -130,15 +131,6 @@ def _recipe_groups(cfg: MarsConfig, model: nn.Module, overrides: Any) -> list[Gr
         {"params": group["params"]} | {k: group[k] for k in defaults if group[k] != defaults[k]}
         for group in (g | hidden if g["gamma"] else g for g in groups)
     ]
-
-
-def _drop_last_grad(group: Group, options: dict[str, Any]) -> Group:
-    """Returns the group with keep_last_grad=False, unless `Mars` refuses that for its options."""
-    try:
-        Mars([group | {"keep_last_grad": False}], **options)
-    except ValueError:
-        return group
-    return group | {"keep_last_grad": False}
 
 
 def _split_off(groups: list[Group], tensors: set[Tensor], **options: Any) -> list[Group]:

@@ -54,7 +54,8 @@ class Loop(RuleBasedStateMachine):
     @initialize(view=st.booleans(), smallest=st.sampled_from([40, 1 << 17]))
     def start(self, view, smallest):
         self.view, p2p.SMALLEST_BYTES = view, smallest
-        self.nets = Net(), Net()
+        # In fp32, some sequence would make a bias's gradient cancel, and leave only its rounding.
+        self.nets = Net().double(), Net().double()
         for net in self.nets:
             net.last.requires_grad_(False)
         self.batches, self.saved = 0, None

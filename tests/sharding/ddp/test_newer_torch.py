@@ -44,7 +44,7 @@ def test_buckets_that_are_made_anew_are_not_kept():
     early = live_bytes()
     train(ddp, optimizer, 6, 3)
     assert live_bytes() <= early
-    assert not optimizer._hook._known  # not even the last, which DDP has let go of
+    assert not optimizer._hook._cached  # not even the last, which DDP has let go of
     assert_same_training(optimizer, timm_run())
 
 

@@ -158,6 +158,25 @@ def test_state_moves_between_layouts_bit_for_bit(options):
     assert_equal(optimizer.full_state_dict()["state"], expected)
 
 
+@pytest.mark.ranks(2)
+def test_shards_in_another_layout_are_checked_first_and_left_as_they_were():
+    ddp, optimizer = build(dict(shard_size=1))
+    stored = through_a_file(train(ddp, optimizer, range(2)).shard_state_dict())
+    ddp, optimizer = build(dict(shard_size=2))
+    expected = train(ddp, optimizer, range(1)).full_state_dict()["state"]
+    entry, other = stored["state"][0], stored["state"][1]
+    lacking = {key: value for key, value in entry.items() if key != "exp_avg_sq"}
+    misshapen = entry | {"exp_avg_sq": other["exp_avg_sq"]}
+    for bad, message in (lacking, "lacks exp_avg_sq"), (misshapen, "has shape"):
+        state = stored["state"] | ({0: bad} if dist.get_rank() else {})
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict(stored | {"state": state})
+        assert_equal(optimizer.full_state_dict()["state"], expected)
+    optimizer.load_state_dict(stored)
+    train(ddp, optimizer, range(1))
+    assert entry["step"] == 2
+
+
 @pytest.mark.ranks(4)
 def test_a_resume_is_bit_equal_and_dcp_stores_one_replica(tmp_path):
     on_nodes("0011")

@@ -1,12 +1,15 @@
 import json
 import math
+import multiprocessing
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import manual
 import pytest
+import ranks
 import torch
 from trainer_runs import Forked, tiny
 
@@ -84,7 +87,8 @@ def test_nesterov_arms_give_adamw_its_own_beta1():
 
 
 @pytest.mark.slow
-def test_convergence_reports_and_resumes(tmp_path, capsys):
+def test_convergence_reports_and_resumes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: ranks.CONTEXT)
     out = tmp_path / "out"
     options = ["--arms=muon,mars", "--beta1=0.9", "--seeds=2", "--workers=1", f"--out={out}"]
     command = [
@@ -102,7 +106,7 @@ def test_convergence_reports_and_resumes(tmp_path, capsys):
         assert len(set(result["losses"])) == 2 and max(result["losses"]) < math.log(256)
         assert result["step_seconds"] > 0
     assert (out / "results.png").read_bytes().startswith(b"\x89PNG")
-    assert "| mars |" in (out / "results.md").read_text()
+    assert re.search(r"\| mars +\|", (out / "results.md").read_text())
 
     cli.main(command)
     assert ": validation loss" not in capsys.readouterr().out

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from trainer_runs import LLAMA, column, saved, tiny, train_here, with_model
 
 from dist_mars.bench.soak import first_difference, read_checkpoint
+from dist_mars.train import loop
 from dist_mars.train.checkpoints.export import export
 from dist_mars.train.checkpoints.manifest import Manifest, checksum
 from dist_mars.train.checkpoints.reader import Reader
@@ -72,6 +73,30 @@ def test_metadata_is_read_through_an_allow_list(tmp_path, checkpoint, monkeypatc
         (checkpoint / ".metadata").write_bytes(pickle.dumps(metadata))
     forge(checkpoint)
     assert_refused(tmp_path, rf"\.metadata.*{fault}")
+
+
+class Attribute:
+    """Is pickled as Python 3.11.2 pickles an enum's member."""
+
+    def __init__(self, *args):
+        self.args = args
+
+    def __reduce__(self):
+        return getattr, self.args
+
+
+def test_getattr_reaches_only_an_enums_members(checkpoint):
+    metadata, cls = Reader(checkpoint).metadata, dcp.metadata._MEM_FORMAT_ENCODING
+
+    def read(*args):
+        metadata.note = Attribute(*args)
+        (checkpoint / ".metadata").write_bytes(pickle.dumps(metadata))
+        return Reader(checkpoint).metadata.note
+
+    assert read(cls, "TORCH_CHANNELS_LAST") is cls.TORCH_CHANNELS_LAST
+    for args in (cls, "__init__"), (TensorProperties, "__init__"):
+        with pytest.raises(TrainError, match=r"would run 'builtins\.getattr'"):
+            read(*args)
 
 
 def test_a_pickle_in_place_of_a_tensor_is_not_run(tmp_path):
@@ -167,25 +192,25 @@ class Faults:
                 raise self.crash() if self.crash else OSError(errno.ENOSPC, "No space left")
 
 
-@pytest.fixture(scope="module")
-def faults():
+def listen_for_faults():
+    """Call it in a rank's process: an audit hook stays, and would slow all later tests."""
     sys.addaudithook(Faults.hear)
-    return Faults
+    loop.plot_loss = lambda run_dir: None  # slower than these runs
 
 
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize("crash", [Crash, None], ids=["crash", "full disk"])
 @pytest.mark.parametrize("exists", [False, True], ids=["new", "empty"])
 @pytest.mark.parametrize("model", ["", LLAMA], ids=["gpt", "llama"])
-def test_an_export_that_is_cut_short_anywhere(tmp_path, faults, crash, exists, model):
-    if model:
-        pytest.importorskip("transformers")
+def test_an_export_that_is_cut_short_anywhere(tmp_path, crash, exists, model):
+    listen_for_faults()
     train_here(with_model(tmp_path, "run", model or "model.width=16", "steps=1"))
     export(run := str(tmp_path / "run"), tmp_path / "whole")
     whole = {path.name: path.read_bytes() for path in (tmp_path / "whole").iterdir()}
     for nth in range(200):
         out = tmp_path / f"try-{nth}" / "out"
         (out if exists else out.parent).mkdir(parents=True)
-        with faults(out.parent, nth, crash) as fault:
+        with Faults(out.parent, nth, crash) as fault:
             try:
                 export(run, out)
             except (Crash, OSError) as error:
@@ -200,8 +225,11 @@ def test_an_export_that_is_cut_short_anywhere(tmp_path, faults, crash, exists, m
     assert 4 < nth < 199
 
 
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize("crash", [Crash, None], ids=["crash", "full disk"])
-def test_a_save_that_is_cut_short_anywhere(tmp_path, faults, crash):
+def test_a_save_that_is_cut_short_anywhere(tmp_path, crash):
+    listen_for_faults()
+
     def train(name, steps):
         options = f"steps={steps} schedule.decay=constant checkpoint.keep=1 eval.every=1"
         train_here(tiny(tmp_path, name, *options.split()))
@@ -210,7 +238,7 @@ def test_a_save_that_is_cut_short_anywhere(tmp_path, faults, crash):
     train("whole", 2)
     for nth in range(200):
         run = shutil.copytree(tmp_path / "first", tmp_path / f"try-{nth}")
-        with faults(run / "checkpoints", nth, crash) as fault:
+        with Faults(run / "checkpoints", nth, crash) as fault:
             try:
                 train(run.name, 2)
             except BaseException as error:  # torch wraps the crash

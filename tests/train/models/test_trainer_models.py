@@ -4,9 +4,9 @@ import functools
 import json
 import sys
 
-import forked
 import own_models
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 import transformers
@@ -288,7 +288,7 @@ def folders(tmp_path_factory):
         folder: load_config(with_model(tmp_path, folder.name, f"{models[model]} {way}", "steps=2"))
         for (model, way), folder in folders.items()
     }
-    forked.run(2, train_and_watch, runs)
+    ranks.run(2, train_and_watch, runs)
     return folders
 
 

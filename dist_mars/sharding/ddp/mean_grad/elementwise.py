@@ -50,9 +50,9 @@ def clip(func: Any, name: str, args: Any) -> None:
     factor = _factor(base_name(name), args, {}, local_grads[0].tensor.dtype)
     norms = []
     for local in local_grads:
-        norm, local.known = local.known.get("norm"), {}
+        norm, local.cached = local.cached.get("norm"), {}
         if factor is not None and norm is not None:
-            local.known["norm"] = norm
+            local.cached["norm"] = norm
             norms.append(norm)
     if norms:
         _scale_norms(norms, factor, local_grads[0].tensor.dtype)
@@ -95,7 +95,7 @@ def run_on_shards(func: Any, name: str, args: Any, kwargs: dict) -> Any:
         else type(first)(GradData(part, first.local.shard, local.iteration, {}, True), first)
         for part, first in zip(result if many else [result], firsts)
     ]
-    _update_known(base, args, kwargs, columns[0], outputs)
+    _update_cached(base, args, kwargs, columns[0], outputs)
     if targets:
         return None if many else targets[0]
     return outputs if many else outputs[0]
@@ -123,8 +123,8 @@ def _placement(spec: ShardSpec) -> tuple:
     return spec.shape, spec.dim, spec.ranks, spec.rank
 
 
-def _update_known(base: str, args: Any, kwargs: dict, inputs: list, outputs: list) -> None:
-    """Works out what is known of the results, where that needs no other rank."""
+def _update_cached(base: str, args: Any, kwargs: dict, inputs: list, outputs: list) -> None:
+    """Derives the results' cached values from the inputs', where that needs no other rank."""
     pairs = [(a, b.local) for a, b in zip(inputs, outputs) if isinstance(b, GradWrapper)]
     dtype = pairs[0][1].tensor.dtype
     factor = _factor(base, args, kwargs, dtype)
@@ -132,22 +132,22 @@ def _update_known(base: str, args: Any, kwargs: dict, inputs: list, outputs: lis
         factor = None
     scaled = []
     for source, new in pairs:
-        old = source.local.known if isinstance(source, GradWrapper) else {}
+        old = source.local.cached if isinstance(source, GradWrapper) else {}
         if base == "zero":
-            new.known = {"zero": True, "norm": new.tensor.new_zeros((), dtype=torch.float64)}
+            new.cached = {"zero": True, "norm": new.tensor.new_zeros((), dtype=torch.float64)}
         elif factor is not None and "norm" in old:
-            new.known = {
+            new.cached = {
                 "norm": old["norm"]
                 if source.local is new
                 else old["norm"].to(new.tensor.device, copy=True)
             }
-            scaled.append(new.known["norm"])
+            scaled.append(new.cached["norm"])
         elif base in ("logical_not", "bitwise_not") and new.tensor.dtype == torch.bool:
-            new.known = {NEGATED[key]: ~old[key] for key in NEGATED if key in old}
+            new.cached = {NEGATED[key]: ~old[key] for key in NEGATED if key in old}
         elif base == "pow" and type(args[1]) in (int, float) and args[1] == 2:
-            new.known = {} if new.tensor.is_complex() else from_norm("square", old)
+            new.cached = {} if new.tensor.is_complex() else from_norm("square", old)
         else:
-            new.known = from_norm(base, old)
+            new.cached = from_norm(base, old)
     if scaled and (isinstance(factor, Tensor) or factor != 1):
         _scale_norms(scaled, factor, dtype)
 
@@ -181,8 +181,8 @@ def _factor(base: str, args: Any, kwargs: dict, dtype: torch.dtype) -> Any:
     return None if factor > 1 and dtype == torch.float16 else factor  # it may overflow
 
 
-def from_norm(name: str, known: dict[str, Any]) -> dict[str, Any]:
-    if name not in FROM_NORM or "norm" not in known:
+def from_norm(name: str, cached: dict[str, Any]) -> dict[str, Any]:
+    if name not in FROM_NORM or "norm" not in cached:
         return {}
     key, function = FROM_NORM[name]
-    return {key: function(known["norm"])}
+    return {key: function(cached["norm"])}

@@ -28,11 +28,11 @@ class GradData:
     tensor: Tensor
     shard: ParamShard | None  # None if `tensor` is the full gradient
     iteration: Iteration
-    known: dict[str, Any]  # of the full tensor: its "norm", that it is "zero", or see FROM_NORM
+    cached: dict[str, Any]  # of the full tensor: its "norm", that it is "zero", or see FROM_NORM
     is_copy: bool = False  # of a `.grad`, so that step() will not read it
 
     def set_full(self, full: Tensor) -> None:
-        self.tensor, self.shard, self.known = full, None, {}
+        self.tensor, self.shard, self.cached = full, None, {}
 
 
 class GradWrapper(Tensor):
@@ -88,7 +88,7 @@ def run_on_full(
     """Runs an operation on gradients that this rank holds in full."""
     result = func(*unwrap(args), **unwrap(kwargs))
     for grad in grads if func.is_view else written:
-        grad.local.known = {}
+        grad.local.cached = {}
     if written:
         return None if result is None else kwargs.get("out", args[0])
     # A view stays wrapped for as long as a write through it must be noticed.

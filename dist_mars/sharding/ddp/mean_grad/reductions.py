@@ -1,4 +1,4 @@
-"""Computes norms and tests of full gradients: from what is known, or else with a collective."""
+"""Computes norms and tests of full gradients: from what is cached, or else with a collective."""
 
 import math
 from collections import defaultdict
@@ -31,9 +31,9 @@ def _all_gather(values: Tensor, local: GradData) -> Tensor:
 
 def _norms(grads: Sequence[GradWrapper], order: float) -> list[Tensor] | Tensor:
     """Returns each gradient's norm, in fp64."""
-    missing = [grad for grad in grads if order != 2 or "norm" not in grad.local.known]
+    missing = [grad for grad in grads if order != 2 or "norm" not in grad.local.cached]
     if not missing:
-        return [grad.local.known["norm"] for grad in grads]
+        return [grad.local.cached["norm"] for grad in grads]
     before_collective(missing)
     local_grads = [grad.local for grad in missing]
     # An empty shard has no infinity norm.
@@ -54,8 +54,8 @@ def _norms(grads: Sequence[GradWrapper], order: float) -> list[Tensor] | Tensor:
     new = dict(zip(local_grads, norms.unbind()))
     for local, norm in new.items():
         if local.shard:  # a full one can change behind our back, through a view
-            local.known["norm"] = norm
-    return [new[g.local] if g.local in new else g.local.known["norm"] for g in grads]
+            local.cached["norm"] = norm
+    return [new[g.local] if g.local in new else g.local.cached["norm"] for g in grads]
 
 
 def foreach_norm(tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
@@ -106,8 +106,8 @@ def _truth(name: str) -> Callable[..., Tensor | None]:
     def read(grad: GradWrapper, *dims: Any, **options: Any) -> Tensor | None:
         if dims or options:
             return None
-        if name in grad.local.known:
-            return grad.local.known[name].clone()
+        if name in grad.local.cached:
+            return grad.local.cached[name].clone()
         before_collective([grad])
         local, reduce = grad.local, getattr(torch, name)
         own = reduce(local.tensor).bool()
@@ -117,9 +117,9 @@ def _truth(name: str) -> Callable[..., Tensor | None]:
 
 
 def _sum(grad: GradWrapper, *dims: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    if dims or options or "sum" not in grad.local.known:
+    if dims or options or "sum" not in grad.local.cached:
         return None
-    return grad.local.known["sum"].to(dtype or grad.dtype, copy=True)
+    return grad.local.cached["sum"].to(dtype or grad.dtype, copy=True)
 
 
 def unscale(func: Any, grads: list[Any], found_inf: Tensor, inverse: Tensor) -> None:
@@ -130,7 +130,7 @@ def unscale(func: Any, grads: list[Any], found_inf: Tensor, inverse: Tensor) -> 
     found_inf.masked_fill_(~torch.stack(norms).isfinite().all(), 1)
     torch._foreach_mul_(norms, inverse.double().reshape(()))
     for grad, norm in zip(ours, norms):
-        grad.local.known = {"norm": norm} if grad.local.shard else {}
+        grad.local.cached = {"norm": norm} if grad.local.shard else {}
 
 
 # Each returns None for a form that it cannot answer.

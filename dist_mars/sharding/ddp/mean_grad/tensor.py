@@ -74,7 +74,7 @@ class MeanGrad(GradWrapper):
                 return args[0].masked_fill_(*args[1:])
             result = func(*args, **kwargs or {})
             if name == "isfinite" and is_sharded(result):  # torch breaks it up before the dispatch
-                result.local.known = from_norm(name, args[0].local.known)
+                result.local.cached = from_norm(name, args[0].local.cached)
             return result
 
     @classmethod

@@ -1,0 +1,41 @@
+"""Refuses what a framework would get wrong in silence, if it uses Mars without our callback.
+
+Both checks take `callers` as introspection.callers returns it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from dist_mars.compat.introspection import FACTORIES, HF_TRAINER, TRAINERS
+from dist_mars.groups import check_only_hidden
+
+Callers = Mapping[str, Mapping[str, Any]]
+
+OVERRULED = (
+    "the Trainer has {}={}, but the optimizer would clip again at max_grad_norm={}. Add our "
+    "ShardedMarsCallback to the Trainer, or give the optimizer max_grad_norm=None."
+)
+
+
+def check_factory_groups(callers: Callers, groups: list[dict[str, Any]], cls: str) -> None:
+    """Raises if a framework built groups that give a matrix type to an embedding or a head."""
+    variables = (v for module in FACTORIES for v in callers.get(module, {}).values())
+    model = next((value for value in variables if isinstance(value, nn.Module)), None)
+    if model is not None:
+        check_only_hidden(model, groups, cls)
+
+
+def check_trainer_clip(callers: Callers, max_grad_norm: float) -> None:
+    """Raises if our clip would overrule one that the user gave to a calling Trainer."""
+    for module in callers.keys() & TRAINERS:
+        trainer = callers[module]["self"]
+        if module == HF_TRAINER:
+            name, theirs = "max_grad_norm", trainer.args.max_grad_norm
+            is_chosen = theirs != 1.0  # the default
+        else:
+            name, theirs = "gradient_clip_val", trainer.gradient_clip_val
+            is_chosen = trainer.gradient_clip_algorithm != "value"
+        if is_chosen and (theirs or 0) > max_grad_norm:
+            raise ValueError(OVERRULED.format(name, theirs, max_grad_norm))
