@@ -9,18 +9,18 @@ KERNEL := setup.py $(wildcard dist_mars/*/*.cpp dist_mars/kernels/*.h)
 train: $(VENV)/installed
 	$(BIN)/dist-mars train $(ARGS)
 
-# mypy runs beside the tests: the first time, it takes a minute on one core.
+# mypy runs beside the tests: the first time, it takes a while on one core.
 test-fast: SELECT := -m "not slow"
 test test-fast: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	$(BIN)/mypy & $(BIN)/pytest -n 2 --dist worksteal $(SELECT) $(ARGS); tests=$$?; wait $$! && exit $$tests
+	$(BIN)/mypy & $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(SELECT) $(ARGS); tests=$$?; wait $$! && exit $$tests
 
 # The suite on another release, in an environment of its own: make test-torch TORCH=2.11.0
 test-torch:
 	$(MAKE) VENV=.venv-$(TORCH) .venv-$(TORCH)/installed-test
-	.venv-$(TORCH)/bin/pytest -n 2 --dist worksteal $(ARGS)
+	.venv-$(TORCH)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Uses the torch and Triton that $(PYTHON) already has, and no network.
 gpu-check:
@@ -36,11 +36,11 @@ $(VENV)/installed: pyproject.toml $(KERNEL)
 	$(INSTALL) torch==$(TORCH) -e .
 	touch $@
 
-# Apart from `installed`, to build the kernel once. The tests need timm's optimizers only, so its
-# torchvision stays out.
+# Apart from `installed`, to build the kernel once. uv takes half of pip's time for this many
+# packages. The tests need timm's optimizers only, so its torchvision stays out.
 $(VENV)/installed-test: pyproject.toml $(KERNEL)
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch==$(TORCH)
-	$(INSTALL) torch==$(TORCH) -e '.[test]'
-	$(INSTALL) --no-deps timm==1.0.32
+	$(INSTALL) torch==$(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python torch==$(TORCH) -e '.[test]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps timm==1.0.32
 	touch $@ $(VENV)/installed

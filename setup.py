@@ -1,5 +1,7 @@
 """Finds the packages, and builds the CPU kernel once per instruction set."""
 
+import copy
+import os
 import platform
 
 from setuptools import Extension, find_packages, setup
@@ -17,13 +19,16 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-ffp-contract=off", "-W
 
 class BuildKernel(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        # The builds run at once from the same sources, so each needs a folder for its objects.
+        own = copy.copy(self)
+        own.build_temp = os.path.join(self.build_temp, ext.name)
         try:
-            super().build_extension(ext)
+            build_ext.build_extension(own, ext)
         except (CompileError, LinkError):
             # Apple's clang has no OpenMP; one thread is still better than no kernel.
             ext.extra_compile_args.remove("-fopenmp")
             ext.extra_link_args.remove("-fopenmp")
-            super().build_extension(ext)
+            build_ext.build_extension(own, ext)
 
 
 setup(
@@ -42,5 +47,8 @@ setup(
         for name, flags in INSTRUCTION_SETS.items()
     ],
     cmdclass={"build_ext": BuildKernel},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={
+        "build_ext": {"parallel": len(INSTRUCTION_SETS)},
+        "bdist_wheel": {"py_limited_api": "cp310"},
+    },
 )
