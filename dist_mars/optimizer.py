@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dist_mars import exact, recipe
@@ -376,9 +375,10 @@ class Mars(Optimizer):
         if "state" in stored:
             stored["state"] = save_guard.unpacked(stored["state"])
         # Only shards that must move need the other ranks. Else the next step compares the ranks.
-        shard = next((v for v in private.leaves(stored.get("state")) if type(v) is DTensor), None)
-        is_local = shard is None or state.sharding.is_in_this_layout(shard)
-        process_groups = [] if is_local else state.process_groups()
+        moments = read.sharded_moments(stored)
+        shards = (shard for shard, _ in state.shards(state.settings_without_lr()))
+        must_move = moments and state.sharding.must_reshard(moments, shards)
+        process_groups = state.process_groups() if must_move else []
         with check_ranks_agree(process_groups, "the state", state.params()) as lines:
             groups, entries = read.read_state_dict(
                 stored, state.groups, self.state, state.settings_without_lr, state.sharding.shard_of

@@ -1,6 +1,6 @@
 """How an optimizer's state is spread over the ranks, when it follows the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -54,9 +54,12 @@ class Sharding:
         """Returns this rank's shard. `quantized` asks not to split a block of 8-bit state."""
         return DTensorShard.of(param) if isinstance(param, DTensor) else Shard(param, param)
 
-    def is_in_this_layout(self, stored: DTensor) -> bool:
-        """Returns whether a stored shard can be loaded, or refused, without the other ranks."""
-        return True
+    def must_reshard(self, stored: Sequence[DTensor], shards: Iterable[Shard]) -> bool:
+        """Returns whether stored moments are sharded otherwise than `shards`, and have to move.
+
+        Any rank's file gives the same answer, so a rank with the wrong one still joins the others.
+        """
+        return False
 
     def before(self, method: str) -> None:
         """Prepares for the optimizer's `method`, or raises if that must not run at this point."""

@@ -157,6 +157,12 @@ def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, A
     return {key: value for key, value in kept.items() if key not in stale}
 
 
+def sharded_moments(stored: Mapping[str, Any]) -> list[DTensor]:
+    """Returns the first moments that are stored as shards."""
+    entries = [entry for entry in stored.get("state", {}).values() if isinstance(entry, Mapping)]
+    return [m for entry in entries for m in map(entry.get, FIRST_MOMENTS) if type(m) is DTensor]
+
+
 def describe(groups: Sequence[Group], entries: Entries) -> list[str]:
     """Lists what must be the same on all ranks that load shards of one state."""
     params = (param for group in groups for param in group["params"])

@@ -6,6 +6,7 @@ import sys
 import pytest
 import ranks
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from models import ALL_MODES, OPTIONS, Given, sharded
 from oracles import params_of, whole
@@ -146,3 +147,19 @@ def test_a_checkpoint_resumes_bit_for_bit_on_other_ranks_and_converts(tmp_path):
     convert = "-m torch.distributed.checkpoint.format_utils dcp_to_torch 1 whole.pt"
     subprocess.run([sys.executable, *convert.split()], cwd=tmp_path, check=True, timeout=120)
     ranks.run(2, into_fp32, tmp_path / "whole.pt")
+
+
+@pytest.mark.ranks(2, group_timeout=10)
+@pytest.mark.parametrize("saved, live", [({}, INT8), (INT8, {})], ids=["to", "from"])
+def test_one_bad_file_raises_on_every_rank_if_converting_moves_the_shards(saved, live, tmp_path):
+    source, rank = feed(*sharded("hook", given(), **saved), 2), dist.get_rank()
+    torch.save(source.shard_state_dict(), tmp_path / f"{rank}.pt")
+    dist.barrier()
+    ours, expected = sharded("hook", given(), **live)[1], Mars(given().parameters(), **live)
+    with pytest.raises(ValueError, match="cannot load the state"):
+        ours.load_state_dict(torch.load(tmp_path / "0.pt"))
+    assert not ours.state
+    ours.load_state_dict(torch.load(tmp_path / f"{rank}.pt"))
+    expected.load_state_dict(source.full_state_dict())
+    states = (o.full_state_dict()["state"] for o in (ours, expected))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
