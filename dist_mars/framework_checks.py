@@ -1,21 +1,24 @@
-"""Refuses what a framework would get wrong in silence, if it uses Mars without our callback.
+"""Refuses groups or a clip that would be silently wrong under the framework that uses Mars."""
 
-Both checks take `callers` as introspection.callers returns it.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from dist_mars.compat import introspection, private
 from dist_mars.compat.introspection import FACTORIES, HF_TRAINER, TRAINERS
 from dist_mars.groups import check_only_hidden
 
-Callers = Mapping[str, Mapping[str, Any]]
+Callers = Mapping[str, Mapping[str, Any]]  # as introspection.callers returns them
 
 OVERRULED = (
     "the Trainer has {}={}, but the optimizer would clip again at max_grad_norm={}. Add our "
     "ShardedMarsCallback to the Trainer, or give the optimizer max_grad_norm=None."
+)
+PIPELINED = (
+    "this optimizer has one stage of a pipeline, so for_model's clip would not see the whole "
+    "model's norm. Pass max_grad_norm=None, and clip over all stages before step(). To clip each "
+    "stage by its own norm, pass max_grad_norm=1.0."
 )
 
 
@@ -39,3 +42,12 @@ def check_trainer_clip(callers: Callers, max_grad_norm: float) -> None:
             is_chosen = trainer.gradient_clip_algorithm != "value"
         if is_chosen and (theirs or 0) > max_grad_norm:
             raise ValueError(OVERRULED.format(name, theirs, max_grad_norm))
+
+
+def check_not_pipelined(params: Sequence[Tensor]) -> None:
+    """Raises if `params` are in a stage of torch.distributed.pipelining that has other ranks."""
+    cls = private.pipeline_stage_class()
+    for stage in introspection.instances(cls) if cls else ():
+        # One whose constructor raised has no size.
+        if getattr(stage, "group_size", 1) > 1 and set(params) & set(stage.submod.parameters()):
+            raise ValueError(PIPELINED)

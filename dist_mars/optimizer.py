@@ -17,7 +17,12 @@ from dist_mars.compat import introspection, private
 from dist_mars.docstrings import documented
 from dist_mars.engine.comm import LOCAL
 from dist_mars.engine.step import Scaling, Step
-from dist_mars.framework_checks import check_factory_groups, check_trainer_clip
+from dist_mars.framework_checks import (
+    Callers,
+    check_factory_groups,
+    check_not_pipelined,
+    check_trainer_clip,
+)
 from dist_mars.groups import Overrides
 from dist_mars.groups.param_info import unwrap
 from dist_mars.kernels import select
@@ -251,17 +256,14 @@ class Mars(Optimizer):
             >>> model(batch).mean().backward()
             >>> opt.step()
         """
-        state, lr = self._state, self.param_groups[0]["lr"]
-        # get_state_dict fakes a step with lr=0, only to have the state made.
-        might_be_fake = lr == 0 if getattr(lr, "is_cpu", True) else not self.state
-        clip = state.groups[0]["max_grad_norm"]
-        trainers = introspection.TRAINERS if clip is not None and state.grad_norm is None else ()
-        if might_be_fake or trainers:
-            found = introspection.callers(introspection.DCP, *trainers)
-            if might_be_fake and introspection.DCP in found:
-                state.create_entries()
-                return None
-            check_trainer_clip(found, clip)
+        state, callers = self._state, self._callers_of_step()
+        if introspection.DCP in callers:  # get_state_dict fakes a step, only to have the state made
+            state.create_entries()
+            return None
+        if state.grad_norm is None and (clip := state.groups[0]["max_grad_norm"]) is not None:
+            check_trainer_clip(callers, clip)
+            if "max_grad_norm" not in state.given and self.defaults["max_grad_norm"] is not None:
+                check_not_pipelined(state.params())
         state.consolidated = {}
         state.sharding.before("step")
         with torch.set_grad_enabled(self.param_groups[0]["differentiable"]):
@@ -274,22 +276,33 @@ class Mars(Optimizer):
                 if capturing(device) and not all(g["capturable"] for g in self.param_groups):
                     raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
                 (step := state.make_step(plan, settings, self._scaling())).finish(state)
-                self._report_overflow(step)
+                if introspection.SCALER in callers and step.comm is not LOCAL:
+                    self._report_overflow(step, callers[introspection.SCALER]["self"])
                 state.skip_limit.count(step)
             state.after_step()
             return loss
 
+    def _callers_of_step(self) -> Callers:
+        """Returns those callers that matter for this step. An ordinary step looks for none."""
+        group, modules = self._state.groups[0], list[str]()
+        # A fake step has lr=0 and no state. Reading an lr on a GPU would wait for it.
+        if group["lr"] == 0 if getattr(group["lr"], "is_cpu", True) else not self.state:
+            modules.append(introspection.DCP)
+        if group["max_grad_norm"] is not None and self.grad_norm is None:
+            modules += introspection.TRAINERS
+        if hasattr(self, "found_inf"):
+            modules.append(introspection.SCALER)
+        return introspection.callers(*modules) if modules else {}
+
+    def _report_overflow(self, step: Step, scaler: torch.amp.GradScaler) -> None:
+        """Tells the scaler of an overflow in another rank's shard, which it may not have seen."""
+        if step.not_skipped is not None:
+            for flag in private.overflow_flags(scaler, self):
+                flag.copy_(~step.not_skipped.all())
+
     def _scaling(self) -> Scaling:
         """Returns the two attributes that GradScaler sets for the length of its step."""
         return Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-
-    def _report_overflow(self, step: Step) -> None:
-        """Tells GradScaler of an overflow in another rank's shard, which it may not have seen."""
-        is_scaled = step.scaling.overflow is not None and step.comm is not LOCAL
-        scaler = is_scaled and introspection.calling_instance(torch.amp.GradScaler)
-        if scaler and step.not_skipped is not None:
-            for flag in private.overflow_flags(scaler, self):
-                flag.copy_(~step.not_skipped.all())
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state as torch does, with an entry for every trainable parameter.

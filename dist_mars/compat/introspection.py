@@ -30,6 +30,8 @@ TRANSFERS = DCP, "torch.distributed.distributed_c10d", "torchft"
 # They clip the gradients before the optimizer does.
 HF_TRAINER = "transformers.trainer"
 TRAINERS = HF_TRAINER, "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"
+# It gives an optimizer copies of its flags for an overflow, but never itself.
+SCALER = "torch.amp.grad_scaler"
 # They build an optimizer's groups by weight decay alone.
 FACTORIES = HF_TRAINER, "timm.optim"
 

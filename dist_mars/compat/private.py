@@ -1,6 +1,7 @@
 """Shims over private or release-dependent names of torch. patches.py has what changes torch."""
 
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -211,6 +212,12 @@ def is_implicit_zero(tensor: Tensor) -> bool:
 def is_flattened(param: Tensor) -> bool:
     """Returns whether FSDP1, or DeepSpeed's stage 3, has flattened it."""
     return any(hasattr(param, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
+
+
+def pipeline_stage_class() -> type | None:
+    """Returns the base class of torch's pipeline stages, or None if nothing has imported it."""
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    return module._PipelineStageBase if module else None
 
 
 def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
