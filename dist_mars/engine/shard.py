@@ -62,7 +62,7 @@ class Shard:
         return False
 
     def gather(self, value: Any) -> Any:
-        """Returns such a value in full. Call it on every rank."""
+        """All-gathers a value that needs resharding. Call it on every rank."""
         raise NotImplementedError
 
     def place(self, quantized: bool) -> list[int]:

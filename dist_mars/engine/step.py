@@ -91,7 +91,7 @@ class Step:
         if masks:
             statistics._skipped = statistics._skipped.to(device, non_blocking=self.sums.is_cuda)
             self.has_skipped = ~torch.cat(masks).all()
-            statistics._skipped += self.has_skipped  # in place, so a CUDA graph counts on
+            statistics._skipped += self.has_skipped  # in place, so a CUDA graph's replays count
 
     def _bind(self) -> None:
         rules = self.settings.rules

@@ -252,7 +252,7 @@ def _describe(groups: list[dict[str, Any]], start: int = 0) -> list[str]:
 def _listed(params: Any) -> Any:
     """Turns generators into lists, so that the tensors can be looked at twice."""
     if isinstance(params, (Tensor, set)) or not isinstance(params, Iterable):
-        return params  # torch has the words for these
+        return params  # Optimizer.__init__ raises its own error for these
     params = list(params)
     for group in params:
         if isinstance(group, dict) and isinstance(group.get("params"), Iterator):

@@ -13,7 +13,7 @@ from dist_mars.state_dict.format import version_for, without_later_defaults
 
 
 def write_entries(state: Mapping[Any, Any], for_dcp: bool) -> dict[Any, Any]:
-    """Returns `state` as it is stored. `for_dcp` says that torch's checkpoint code is asking."""
+    """Widens int16 remainders where collectives may send them: in shards, and for DCP."""
     is_sharded = any(isinstance(value, DTensor) for value in private.leaves(state))
 
     def entry(values: Any) -> Any:
@@ -26,7 +26,7 @@ def write_entries(state: Mapping[Any, Any], for_dcp: bool) -> dict[Any, Any]:
 
 
 def write_group(group: dict[str, Any], for_dcp: bool) -> dict[str, Any]:
-    """Returns `group` as it is stored."""
+    """Returns a copy of `group` with its format_version, and without newer options left unset."""
     group = without_later_defaults(group)
     group["format_version"] = version_for(group)
     # torch's helpers cannot gather or offload a dtype. A load keeps the live state_dtype, so only

@@ -67,7 +67,7 @@ class CollectiveFactory:
     def make(
         self, shard: ParamShard, layout: BufferLayout, counters: dict[int, Tensor]
     ) -> Collectives:
-        """Returns those of a bucket of `shard`'s kind, given each tensor's index and step count."""
+        """Returns a bucket's collectives, given one shard and the step counts by plan index."""
 
         def seeds(*key: int) -> list[Seed]:
             return [Seed(hash((*key, i)) & 0xFFFFFFFF, step) for i, step in counters.items()]
@@ -81,12 +81,12 @@ class CollectiveFactory:
         if self._relays and is_compressed and spec.is_split:
             quantizer = make_quantizer(layout, seeds(rank))
             reduce = quantized.ReduceScatter(layout, self.for_grads, quantizer, self._relays)
-            # A 16-bit weight must travel exactly: its remainder completes its owner's very value.
+            # A 16-bit weight travels uncompressed, since `remainder` only fits its exact value.
             if layout.dtype == torch.float32:
                 quantizer = make_quantizer(layout, seeds(spec.rank))  # the same in every replica
                 gather = quantized.AllGather(layout, self.for_params, quantizer, self._relays)
                 in_place = False
-        # Not by the rank: a tensor that is not split must stay equal within its replica.
+        # Seeded by replica and shard, so that ranks with the same unsplit tensor draw equal noise.
         key = self._topology.grid.index(self._topology.row), spec.rank * spec.is_split
         all_reduce = self._all_reduce(layout, seeds(*key) if is_compressed else [])
         return Collectives(
@@ -113,7 +113,7 @@ class CollectiveFactory:
 def _reduce_scatter(
     layout: BufferLayout, comm: Communicator, dtype: torch.dtype | None
 ) -> Collective:
-    """Returns an uncompressed one, which sends real tensors as `dtype`, or as they are."""
+    """Returns an uncompressed reduce-scatter, which sends real tensors as `dtype` if given."""
     spec = layout.specs[0]
     dtype = spec.dtype if dtype is None or spec.dtype.is_complex else dtype
     if p2p.applies(spec) and dtype == spec.dtype:

@@ -102,7 +102,7 @@ class Grads:
             check_all_ranks_read(self.params[0].device, self.iteration.group)
             for bucket in self._buckets:
                 _gather_bucket(bucket, [means.get(id(param)) for param in bucket.params])
-        for param in self.params:  # those that were put back after a later backward
+        for param in self.params:  # the user may have put back an earlier backward's
             if is_sharded(param.grad):
                 param.grad.local.set_full(param.grad.full_tensor())  # type: ignore[union-attr]
         for param in () if self.iteration.state is TrainingState.UPDATED else self.params:

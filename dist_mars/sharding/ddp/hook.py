@@ -1,6 +1,6 @@
 """DDP's comm hook, which hands the gradients in DDP's buckets to an optimizer's reducer.
 
-It leaves those buckets as they are. Ours do not depend on them, so DDP may rebuild its own.
+Only shard_grads=False writes to those buckets. Ours do not depend on them, so DDP may rebuild them.
 """
 
 import functools
@@ -86,7 +86,7 @@ class DdpHook:
         return self.owner is not None and groups is self.owner.groups
 
     def on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        """Hands the gradients in one of DDP's buckets to the reducer. Returns them unchanged."""
+        """Hands the gradients in one of DDP's buckets to the reducer. Returns a done future."""
         if self.owner is None:
             from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -96,7 +96,7 @@ class DdpHook:
             # DDP keeps a place for a parameter that was frozen after it was built.
             grads = {k: grad for k, grad in _gradients_in(bucket).items() if k in sharding.hooked}
             cached = _DdpBucket(buffer, grads, torch.futures.Future())
-            cached.done.set_result(buffer)  # nothing writes to it, so DDP need not wait
+            cached.done.set_result(buffer)  # the last bucket's hook waits for all collectives
         self._seen[id(buffer)] = cached
         if not cached.grads or sharding.reducer.iteration.state is TrainingState.INVALID:
             return cached.done

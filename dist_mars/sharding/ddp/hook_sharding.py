@@ -105,7 +105,7 @@ class HookSharding(DdpSharding):
         sums, applied, misuse = self.reducer.end_iteration(plan, settings)
         has_written = sums is None
         any_rank = self.step_check([self.group], plan, settings, error or misuse, has_written)
-        self._replica_check.compare_weights(plan.params, self.group, bool(any_rank.has_loaded))
+        self._same_tensors.compare_weights(plan.params, self.group, bool(any_rank.has_loaded))
         if applied:
             grads = self.reducer.grad_shards()
             return Step(plan.kernels, grads, settings, plan.comm, scaling, None, sums, applied)

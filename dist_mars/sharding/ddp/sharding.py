@@ -20,19 +20,19 @@ from dist_mars.sharding.ddp.bucket import Bucket
 from dist_mars.sharding.ddp.collectives import CollectiveFactory
 from dist_mars.sharding.ddp.mean_grad.tensor import MeanGrad
 from dist_mars.sharding.ddp.options import HookOptions
-from dist_mars.sharding.ddp.replicas import ReplicaCheck
+from dist_mars.sharding.ddp.same_tensors import SameTensorsCheck
 from dist_mars.sharding.ddp.shard import ParamShard, positions
 from dist_mars.sharding.ddp.topology import Topology
 
 
 class DdpSharding(Sharding):
-    """Gives each rank of `group` a shard of every parameter to step. DDP averages the gradients."""
+    """Shards the step over `group`, but for small tensors that split badly. DDP averages."""
 
     def __init__(self, group: dist.ProcessGroup, earlier: dict[str, str] | None = None) -> None:
         super().__init__()
         self._earlier = earlier or {}  # the summary of a hook that has been taken off
         self.group, self.buckets = group, list[Bucket]()
-        self.topology, self._replica_check = Topology(group), ReplicaCheck()
+        self.topology, self._same_tensors = Topology(group), SameTensorsCheck()
         self._collectives = CollectiveFactory(self.topology, self.traffic, HookOptions())
 
     def process_groups(self, params: Sequence[Tensor]) -> list[dist.ProcessGroup]:
@@ -87,7 +87,7 @@ class DdpSharding(Sharding):
         self, plan: StepPlan, settings: Settings, scaling: Scaling, error: str | None
     ) -> Step:
         self.step_check([self.group], plan, settings, error)
-        self._replica_check(plan.params, self.group)
+        self._same_tensors(plan.params, self.group)
         self.copy_from_model()
         return self._step_on(grad_shards_of(plan), plan, settings, scaling)
 

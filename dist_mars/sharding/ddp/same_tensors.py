@@ -76,7 +76,7 @@ def _after_forward(ddp: Any, *_: Any) -> None:
         _WATCHES[ddp].after_forward(ddp.require_backward_grad_sync)
 
 
-class ReplicaCheck:
+class SameTensorsCheck:
     """Checks at each step without the hook that the ranks have the same weights and gradients.
 
     Gradients that DDP has not averaged may have been averaged by hand, so their values decide.
