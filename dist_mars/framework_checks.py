@@ -1,15 +1,13 @@
 """Refuses groups or a clip that would be silently wrong under the framework that uses Mars."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from dist_mars.compat import introspection, private
-from dist_mars.compat.introspection import FACTORIES, HF_TRAINER, TRAINERS
+from dist_mars.compat.introspection import FACTORIES, HF_TRAINER, TRAINERS, Callers
 from dist_mars.groups import check_only_hidden
-
-Callers = Mapping[str, Mapping[str, Any]]  # as introspection.callers returns them
 
 OVERRULED = (
     "the Trainer has {}={}, but the optimizer would clip again at max_grad_norm={}. Add our "
@@ -45,9 +43,10 @@ def check_trainer_clip(callers: Callers, max_grad_norm: float) -> None:
 
 
 def check_not_pipelined(params: Sequence[Tensor]) -> None:
-    """Raises if `params` are in a stage of torch.distributed.pipelining that has other ranks."""
+    """Raises if `params` are trained in a torch.distributed.pipelining stage, among other ranks."""
     cls = private.pipeline_stage_class()
     for stage in introspection.instances(cls) if cls else ():
-        # One whose constructor raised has no size.
-        if getattr(stage, "group_size", 1) > 1 and set(params) & set(stage.submod.parameters()):
+        # One whose constructor raised may lack this attribute.
+        trains = getattr(stage, "has_backward", False)
+        if trains and stage.group_size > 1 and set(params) & set(stage.submod.parameters()):
             raise ValueError(PIPELINED)

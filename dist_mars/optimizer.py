@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dist_mars import exact, recipe
@@ -18,7 +20,6 @@ from dist_mars.docstrings import documented
 from dist_mars.engine.comm import LOCAL
 from dist_mars.engine.step import Scaling, Step
 from dist_mars.framework_checks import (
-    Callers,
     check_factory_groups,
     check_not_pipelined,
     check_trainer_clip,
@@ -196,12 +197,20 @@ class Mars(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Whether GradScaler should leave unscaling to us: for fp16 and, as in torch, if fused.
+        """Whether GradScaler should leave unscaling to us, and call step() after an overflow too.
 
         Not always, because Lightning refuses to clip for an optimizer that says yes.
         """
-        fused = any(group["fused"] for group in self.param_groups)
-        return fused or any(param.dtype == torch.float16 for param in self._state.params())
+        params = self._state.params()
+        # torch shares an overflow only among the ranks over which the first gradient is sharded.
+        # With mixed placements, some ranks would skip step() while the others wait in it.
+        layouts = {
+            (param.device_mesh, *(placement.is_replicate() for placement in param.placements))
+            for param in params
+            if isinstance(param, DTensor)
+        }
+        fused = any(group["fused"] for group in self.param_groups)  # as in torch
+        return fused or len(layouts) > 1 or any(param.dtype == torch.float16 for param in params)
 
     @private.not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -262,7 +271,7 @@ class Mars(Optimizer):
             return None
         if state.grad_norm is None and (clip := state.groups[0]["max_grad_norm"]) is not None:
             check_trainer_clip(callers, clip)
-            if "max_grad_norm" not in state.given and self.defaults["max_grad_norm"] is not None:
+            if "max_grad_norm" not in state.given and clip == self.defaults["max_grad_norm"]:
                 check_not_pipelined(state.params())
         state.consolidated = {}
         state.sharding.before("step")
@@ -276,25 +285,25 @@ class Mars(Optimizer):
                 if capturing(device) and not all(g["capturable"] for g in self.param_groups):
                     raise RuntimeError("capturing step() in a CUDA graph needs capturable=True")
                 (step := state.make_step(plan, settings, self._scaling())).finish(state)
-                if introspection.SCALER in callers and step.comm is not LOCAL:
-                    self._report_overflow(step, callers[introspection.SCALER]["self"])
+                if GradScaler in callers and step.comm is not LOCAL:
+                    self._report_overflow(step, callers[GradScaler]["self"])
                 state.skip_limit.count(step)
             state.after_step()
             return loss
 
-    def _callers_of_step(self) -> Callers:
+    def _callers_of_step(self) -> introspection.Callers:
         """Returns those callers that matter for this step. An ordinary step looks for none."""
-        group, modules = self._state.groups[0], list[str]()
+        group, wanted = self._state.groups[0], list[str | type]()
         # A fake step has lr=0 and no state. Reading an lr on a GPU would wait for it.
         if group["lr"] == 0 if getattr(group["lr"], "is_cpu", True) else not self.state:
-            modules.append(introspection.DCP)
+            wanted.append(introspection.DCP)
         if group["max_grad_norm"] is not None and self.grad_norm is None:
-            modules += introspection.TRAINERS
-        if hasattr(self, "found_inf"):
-            modules.append(introspection.SCALER)
-        return introspection.callers(*modules) if modules else {}
+            wanted += introspection.TRAINERS
+        if hasattr(self, "found_inf"):  # the scaler gives us a copy of its flags, but not itself
+            wanted.append(GradScaler)
+        return introspection.callers(*wanted) if wanted else {}
 
-    def _report_overflow(self, step: Step, scaler: torch.amp.GradScaler) -> None:
+    def _report_overflow(self, step: Step, scaler: GradScaler) -> None:
         """Tells the scaler of an overflow in another rank's shard, which it may not have seen."""
         if step.not_skipped is not None:
             for flag in private.overflow_flags(scaler, self):
@@ -387,11 +396,12 @@ class Mars(Optimizer):
         state = self._state
         if "state" in stored:
             stored["state"] = save_guard.unpacked(stored["state"])
-        # Only shards that must move need the other ranks. Else the next step compares the ranks.
-        moments = read.sharded_moments(stored)
-        shards = (shard for shard, _ in state.shards(state.settings_without_lr()))
-        must_move = moments and state.sharding.must_reshard(moments, shards)
-        process_groups = state.process_groups() if must_move else []
+        # Only shards that may move need the other ranks. Else the next step compares the ranks.
+        shard = next((v for v in private.leaves(stored.get("state")) if type(v) is DTensor), None)
+        may_move = shard is not None and state.sharding.may_reshard(
+            shard, read.changes_quantization(stored, state.groups)
+        )
+        process_groups = state.process_groups() if may_move else []
         with check_ranks_agree(process_groups, "the state", state.params()) as lines:
             groups, entries = read.read_state_dict(
                 stored, state.groups, self.state, state.settings_without_lr, state.sharding.shard_of

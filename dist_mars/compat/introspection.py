@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+Callers = dict[str | type, Mapping[str, Any]]
+
 # Wrappers that give each optimizer a part of the model. If none is found, max_grad_norm and exact
 # are allowed, and cover the parameters that were given.
 ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
@@ -30,8 +32,6 @@ TRANSFERS = DCP, "torch.distributed.distributed_c10d", "torchft"
 # They clip the gradients before the optimizer does.
 HF_TRAINER = "transformers.trainer"
 TRAINERS = HF_TRAINER, "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"
-# It gives an optimizer copies of its flags for an overflow, but never itself.
-SCALER = "torch.amp.grad_scaler"
 # They build an optimizer's groups by weight decay alone.
 FACTORIES = HF_TRAINER, "timm.optim"
 
@@ -42,17 +42,24 @@ def _frames() -> Iterator[FrameType]:
         yield frame
 
 
-def callers(*modules: str) -> dict[str, Mapping[str, Any]]:
-    """Maps each of these modules or packages that is calling to its nearest function's variables.
+def _belongs_to(frame: FrameType, owner: str | type) -> bool:
+    """Returns whether the frame's function is in that module or package, or is a method of it."""
+    if isinstance(owner, str):
+        return f"{frame.f_globals.get('__name__')}.".startswith(f"{owner}.")
+    is_method = frame.f_code.co_varnames[:1] == ("self",)
+    return is_method and isinstance(frame.f_locals.get("self"), owner)
 
-    No other function's are read: Python would keep their present values alive until it returns.
+
+def callers(*wanted: str | type) -> Callers:
+    """Maps each of these modules, packages or classes that is calling to its nearest variables.
+
+    It reads as few functions' variables as it can: Python keeps them alive until that one returns.
     """
-    found: dict[str, Mapping[str, Any]] = {}
+    found: Callers = {}
     for frame in _frames():
-        name = f"{frame.f_globals.get('__name__')}."
-        for module in modules:
-            if module not in found and name.startswith(f"{module}."):
-                found[module] = frame.f_locals
+        for owner in wanted:
+            if owner not in found and _belongs_to(frame, owner):
+                found[owner] = frame.f_locals
     return found
 
 
@@ -61,13 +68,6 @@ def is_called_by(function: str) -> bool:
     if torch.compiler.is_compiling():
         return False
     return any(frame.f_code.co_name == function for frame in itertools.islice(_frames(), 3))
-
-
-def calling_instance(cls: type) -> Any:
-    """Returns the nearest `cls` whose method is calling, or None."""
-    methods = (frame for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",))
-    owners = (frame.f_locals.get("self") for frame in methods)
-    return next((owner for owner in owners if isinstance(owner, cls)), None)
 
 
 def caller_variable(function: str, name: str) -> Any:

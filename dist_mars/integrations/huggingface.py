@@ -139,8 +139,9 @@ class ShardedMarsCallback(TrainerCallback):
 
 def _patch_calling_trainer() -> Trainer | None:
     """Makes the Trainer build, save and load us rightly. It never gives itself to a callback."""
-    if (trainer := introspection.calling_instance(Trainer)) is None:
+    if not (found := introspection.callers(Trainer)):
         return None
+    trainer = found[Trainer]["self"]
     # No event comes between the decision to save and the writing: a later callback or the best
     # metric can still ask for one, and by on_save the older checkpoints are deleted.
     load, save = trainer._load_optimizer_and_scheduler, trainer._save_optimizer_and_scheduler

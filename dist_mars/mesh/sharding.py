@@ -1,6 +1,6 @@
 """How an optimizer's state is spread over the ranks, when it follows the parameters."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -54,10 +54,11 @@ class Sharding:
         """Returns this rank's shard. `quantized` asks not to split a block of 8-bit state."""
         return DTensorShard.of(param) if isinstance(param, DTensor) else Shard(param, param)
 
-    def must_reshard(self, stored: Sequence[DTensor], shards: Iterable[Shard]) -> bool:
-        """Returns whether stored moments are sharded otherwise than `shards`, and have to move.
+    def may_reshard(self, stored: DTensor, converts: bool) -> bool:
+        """Returns whether loading may move shards between the ranks, given any stored shard.
 
-        Any rank's file gives the same answer, so a rank with the wrong one still joins the others.
+        `converts` says that some state changes to or from 8 bits. Every rank's file gives the same
+        answer, so a rank that was given another's still joins them.
         """
         return False
 

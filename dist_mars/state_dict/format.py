@@ -12,6 +12,11 @@ def without_later_defaults(group: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in group.items() if k not in later or later[k] != LATER_OPTIONS[k]}
 
 
+def is_quantized(group: Mapping[str, Any]) -> bool:
+    """Returns whether the group has 8-bit state. A stored `state_dtype` may be text."""
+    return str(group.get("state_dtype")).endswith("int8")
+
+
 def version_for(group: Mapping[str, Any]) -> int | tuple:
     """Returns the oldest format that holds this group, so that older releases can read it.
 
@@ -20,8 +25,7 @@ def version_for(group: Mapping[str, Any]) -> int | tuple:
     """
     if later := checked({name: group[name] for name in LATER_OPTIONS if name in group}):
         return 3, *later.items()
-    is_quantized = str(group.get("state_dtype")).endswith("int8")
-    return 2 if is_quantized or group.get("mars_type") == "normuon" else 1
+    return 2 if is_quantized(group) or group.get("mars_type") == "normuon" else 1
 
 
 def upgraded(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from dist_mars.engine.settings import Settings
 from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, option_needing_last_grad
 from dist_mars.state_dict.convert import convert_entry, is_sharded_differently
-from dist_mars.state_dict.format import upgraded, version_for
+from dist_mars.state_dict.format import is_quantized, upgraded, version_for
 from dist_mars.state_dict.names import paired
 from dist_mars.state_dict.torch_optim import (
     SECOND_MOMENTS,
@@ -157,10 +157,11 @@ def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, A
     return {key: value for key, value in kept.items() if key not in stale}
 
 
-def sharded_moments(stored: Mapping[str, Any]) -> list[DTensor]:
-    """Returns the first moments that are stored as shards."""
-    entries = [entry for entry in stored.get("state", {}).values() if isinstance(entry, Mapping)]
-    return [m for entry in entries for m in map(entry.get, FIRST_MOMENTS) if type(m) is DTensor]
+def changes_quantization(stored: Mapping[str, Any], live_groups: Sequence[Group]) -> bool:
+    """Returns whether a load may convert some state to or from 8 bits."""
+    theirs = list(map(is_quantized, stored.get("param_groups", ())))
+    ours = list(map(is_quantized, live_groups))
+    return theirs != ours and len({*theirs, *ours}) > 1
 
 
 def describe(groups: Sequence[Group], entries: Entries) -> list[str]:

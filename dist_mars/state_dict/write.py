@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from dist_mars.compat import private
 from dist_mars.mesh.shard import full_tensor
-from dist_mars.state_dict.format import version_for, without_later_defaults
+from dist_mars.state_dict.format import is_quantized, version_for, without_later_defaults
 
 
 def write_entries(state: Mapping[Any, Any], for_dcp: bool) -> dict[Any, Any]:
@@ -32,7 +32,7 @@ def write_group(group: dict[str, Any], for_dcp: bool) -> dict[str, Any]:
     # torch's helpers cannot gather or offload a dtype. A load keeps the live state_dtype, so only
     # "int8", which decides the version, has to be stored.
     if group.get("state_dtype") and for_dcp:
-        group["state_dtype"] = "int8" if str(group["state_dtype"]).endswith("int8") else None
+        group["state_dtype"] = "int8" if is_quantized(group) else None
     return group
 
 

@@ -53,7 +53,11 @@ def test_the_recipes_clip_is_refused_on_a_stage_unless_it_was_asked_for():
     (optimizer := Mars.for_model(layer, lr=0.01, max_grad_norm=1.0)).step()
     assert_near(optimizer.grad_norm, nn.utils.get_total_norm([p.grad for p in layer.parameters()]))
 
-    other = layers()  # in the same job, but in no pipeline
+    Mars.for_model(layer, lr=0.01, overrides={"*": {"max_grad_norm": 2.0}}).step()
+
+    other = layers()  # in the same job, but in a pipeline that only evaluates it
+    stage = PipelineStage(other[dist.get_rank()], dist.get_rank(), 2, torch.device("cpu"))
+    ScheduleGPipe(stage, 2).step(*batch(0)[: 1 - dist.get_rank()])
     loss_of(other(batch(0)[0]), 1.0).backward()
     Mars.for_model(other, lr=0.01).step()
 

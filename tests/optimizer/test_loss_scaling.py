@@ -101,12 +101,23 @@ def test_skip_nonfinite_leaves_no_trace_on_any_rank():
     assert_same_training(train(model, ours, 5, 4), timm_run(alone, clip=2.0))
 
 
-@pytest.mark.ranks(2)
-def test_every_rank_lowers_its_scale_where_torch_looks_only_at_the_first_placement():
+class OwnScaler(torch.amp.GradScaler):
+    def step(self, optimizer):
+        """Like torch's, but none of torch's functions calls the optimizer."""
+        self.unscale_(optimizer)
+        optimizer.grad_scale = None
+        optimizer.found_inf = sum(self._found_inf_per_device(optimizer).values())
+        optimizer.step()
+
+
+@pytest.mark.ranks(2, group_timeout=10)
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize("cls", [torch.amp.GradScaler, OwnScaler])
+def test_every_rank_lowers_its_scale_where_torch_looks_only_at_the_first_placement(fused, cls):
     mesh = init_device_mesh("cpu", (2,))
     params = [distribute_tensor(torch.ones(4, 4), mesh, [p]) for p in (Replicate(), Shard(0))]
-    optimizer = Mars(map(torch.nn.Parameter, params), fused=True)
-    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer = Mars(map(torch.nn.Parameter, params), fused=fused)
+    scaler = cls("cpu", init_scale=4.0)
     scaler.scale(torch.ones(()))
     for param in params_of(optimizer):
         param.grad = torch.ones_like(param)
@@ -114,3 +125,4 @@ def test_every_rank_lowers_its_scale_where_torch_looks_only_at_the_first_placeme
     scaler.step(optimizer)
     scaler.update()
     assert scaler.get_scale() == 2
+    assert all((param.to_local() == 1).all() for param in params_of(optimizer))

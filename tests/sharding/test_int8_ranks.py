@@ -163,3 +163,29 @@ def test_one_bad_file_raises_on_every_rank_if_converting_moves_the_shards(saved,
     expected.load_state_dict(source.full_state_dict())
     states = (o.full_state_dict()["state"] for o in (ours, expected))
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2, group_timeout=10)
+def test_one_bad_file_raises_on_every_rank_if_two_groups_trade_state_dtypes(tmp_path):
+    def build(*options):
+        model = Given(*map(torch.nn.Parameter, weights([(3, 40000)] * 2)))
+        groups = [{"params": [p], **own} for p, own in zip(model.parameters(), options)]
+        return sharded("hook", model, groups)
+
+    torch.save(feed(*build({}, INT8), 2).shard_state_dict(), tmp_path / f"{dist.get_rank()}.pt")
+    dist.barrier()
+    with pytest.raises(ValueError, match="cannot load the state"):
+        build(INT8, {})[1].load_state_dict(torch.load(tmp_path / "0.pt"))
+    unchanged = build({}, INT8)[1]
+    if dist.get_rank() == 0:  # nothing has to move, so one rank may load alone
+        unchanged.load_state_dict(torch.load(tmp_path / "0.pt"))
+        assert len(unchanged.state) == 2
+
+
+@pytest.mark.ranks(2)
+def test_loading_shards_replaces_live_options_that_are_not_valid():
+    model, optimizer = sharded("hook", given())
+    stored, beta = feed(model, optimizer, 1).shard_state_dict(), optimizer.param_groups[0]["betas"]
+    optimizer.param_groups[0]["betas"] = (2.0, 2.0)
+    optimizer.load_state_dict(stored)
+    assert optimizer.param_groups[0]["betas"] == beta

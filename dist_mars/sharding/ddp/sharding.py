@@ -1,6 +1,6 @@
 """The sharding of ShardedMars. It owns the buckets, and all-gathers the parameters."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -52,13 +52,9 @@ class DdpSharding(Sharding):
         dim = partition.shard_dim(param.shape, ranks, quantized)
         return ParamShard(param, self.topology, ShardSpec(param.detach(), dim, ranks, rank))
 
-    def must_reshard(self, stored: Sequence[DTensor], shards: Iterable[Any]) -> bool:
-        if not positions(stored[0].device_mesh).equal(positions(self.topology.mesh("cpu"))):
-            return True
-        # A change to or from 8-bit state may shard a tensor on another dimension.
-        ours = {(shard.param.shape, shard.placements) for shard in shards}
-        shapes = {shape for shape, _ in ours}
-        return any(m.shape in shapes and (m.shape, m.placements) not in ours for m in stored)
+    def may_reshard(self, stored: DTensor, converts: bool) -> bool:
+        is_our_mesh = positions(stored.device_mesh).equal(positions(self.topology.mesh("cpu")))
+        return converts or not is_our_mesh  # 8-bit state may be sharded on another dimension
 
     def bind(self, shards: Sequence[Any], entries: Entries) -> Sequence[ParamShard]:
         if not shards:
