@@ -15,7 +15,8 @@ OVERRULED = (
 )
 PIPELINED = (
     "this optimizer has one stage of a pipeline, so for_model's clip would not see the whole "
-    "model's norm. Pass max_grad_norm=None, and clip over all stages before step(). To clip each "
+    "model's norm. Pass max_grad_norm=None, and clip over all stages before step(). A checkpoint "
+    "brings its own max_grad_norm, so after a load set it to None in each group. To clip each "
     "stage by its own norm, pass max_grad_norm=1.0."
 )
 

@@ -201,7 +201,9 @@ class Mars(Optimizer):
 
         Not always, because Lightning refuses to clip for an optimizer that says yes.
         """
-        params = self._state.params()
+        params, fused = self._state.params(), any(group["fused"] for group in self.param_groups)
+        if fused or any(param.dtype == torch.float16 for param in params):
+            return True
         # torch shares an overflow only among the ranks over which the first gradient is sharded.
         # With mixed placements, some ranks would skip step() while the others wait in it.
         layouts = {
@@ -209,8 +211,7 @@ class Mars(Optimizer):
             for param in params
             if isinstance(param, DTensor)
         }
-        fused = any(group["fused"] for group in self.param_groups)  # as in torch
-        return fused or len(layouts) > 1 or any(param.dtype == torch.float16 for param in params)
+        return len(layouts) > 1 and bool(introspection.callers(GradScaler))
 
     @private.not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -271,7 +272,9 @@ class Mars(Optimizer):
             return None
         if state.grad_norm is None and (clip := state.groups[0]["max_grad_norm"]) is not None:
             check_trainer_clip(callers, clip)
-            if "max_grad_norm" not in state.given and clip == self.defaults["max_grad_norm"]:
+            default = self.defaults["max_grad_norm"]
+            # The user did not choose for_model's clip, nor a checkpoint's that replaced their None.
+            if default is None if "max_grad_norm" in state.given else clip == default:
                 check_not_pipelined(state.params())
         state.consolidated = {}
         state.sharding.before("step")

@@ -15,12 +15,12 @@ _MEMBERS = ("params", "param_names")
 
 def paired(live: Sequence[Group], state_dict: Mapping[str, Any]) -> tuple[list[Group], list[Group]]:
     """Returns both lists of groups, arranged so that their tensors pair up by position."""
-    ours = list(map(_names, live))
+    ours = list(map(names_of, live))
     everyone = sorted(name for names in ours for name in names)
     known = set(everyone)
     is_known = len(known) == sum(len(group["params"]) for group in live)
     stored = [_trained(g, known, state_dict["state"]) for g in state_dict["param_groups"]]
-    theirs = list(map(_names, stored))
+    theirs = list(map(names_of, stored))
     if not is_known or everyone != sorted(name for names in theirs for name in names):
         return list(live), list(state_dict["param_groups"])
     for group, names in zip(stored, theirs):
@@ -51,7 +51,7 @@ def paired(live: Sequence[Group], state_dict: Mapping[str, Any]) -> tuple[list[G
     return regrouped, list(stored)
 
 
-def _names(group: Mapping[str, Any]) -> list[str]:
+def names_of(group: Mapping[str, Any]) -> list[str]:
     """Returns the parameters' names. torch.distributed.checkpoint stores them under "params"."""
     keys = group["params"]
     names = keys if all(isinstance(key, str) for key in keys) else group.get("param_names", ())
@@ -60,7 +60,7 @@ def _names(group: Mapping[str, Any]) -> list[str]:
 
 def _trained(group: Group, live: set[str], state: Mapping[Any, Any]) -> Group:
     """Drops the frozen tensors, which an optimizer on all of a model's parameters lists too."""
-    keys, names = group["params"], _names(group)
+    keys, names = group["params"], names_of(group)
     kept = [
         i for i, n in enumerate(names) if n in live or keys[i] in state or str(keys[i]) in state
     ]

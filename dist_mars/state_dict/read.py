@@ -24,7 +24,7 @@ from dist_mars.engine.shard import Shard
 from dist_mars.options import EXECUTION_OPTIONS, LATER_OPTIONS, checked, option_needing_last_grad
 from dist_mars.state_dict.convert import convert_entry, is_sharded_differently
 from dist_mars.state_dict.format import is_quantized, upgraded, version_for
-from dist_mars.state_dict.names import paired
+from dist_mars.state_dict.names import names_of, paired
 from dist_mars.state_dict.torch_optim import (
     SECOND_MOMENTS,
     rule_of,
@@ -159,9 +159,11 @@ def _as_stored(entry: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, A
 
 def changes_quantization(stored: Mapping[str, Any], live_groups: Sequence[Group]) -> bool:
     """Returns whether a load may convert some state to or from 8 bits."""
-    theirs = list(map(is_quantized, stored.get("param_groups", ())))
-    ours = list(map(is_quantized, live_groups))
-    return theirs != ours and len({*theirs, *ours}) > 1
+    sides = stored.get("param_groups", ()), live_groups
+    theirs, ours = ({n: is_quantized(g) for g in side for n in names_of(g)} for side in sides)
+    if ours and ours.keys() <= theirs.keys():  # so the tensors pair up by name
+        return not ours.items() <= theirs.items()
+    return any(is_quantized(saved) != is_quantized(live) for saved, live in zip(*sides))
 
 
 def describe(groups: Sequence[Group], entries: Entries) -> list[str]:

@@ -54,6 +54,10 @@ def test_the_recipes_clip_is_refused_on_a_stage_unless_it_was_asked_for():
     assert_near(optimizer.grad_norm, nn.utils.get_total_norm([p.grad for p in layer.parameters()]))
 
     Mars.for_model(layer, lr=0.01, overrides={"*": {"max_grad_norm": 2.0}}).step()
+    resumed = Mars.for_model(layer, lr=0.01, max_grad_norm=None)
+    resumed.load_state_dict(optimizer.state_dict())  # which brings the clip back
+    with pytest.raises(ValueError, match="one stage of a pipeline"):
+        resumed.step()
 
     other = layers()  # in the same job, but in a pipeline that only evaluates it
     stage = PipelineStage(other[dist.get_rank()], dist.get_rank(), 2, torch.device("cpu"))

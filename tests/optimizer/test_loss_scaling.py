@@ -4,6 +4,7 @@ import torch.distributed as dist
 from models import MODES, OPTIONS, Net, batch, loss_of, parallel, sharded, timm_run, train
 from oracles import assert_same_training, params_of, timm_optim
 from tensors import weights
+from torch.amp import GradScaler
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -13,7 +14,7 @@ from dist_mars import Mars
 
 def scaled_run(model, optimizer, whole=False, unscale=False):
     """The scale changes at every step, and before step 4 the last rank alone overflows."""
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=1)
+    scaler = GradScaler("cpu", init_scale=64.0, growth_interval=1)
     overflows = whole or dist.get_rank() == dist.get_world_size() - 1
     for attempt, step in enumerate([0, 1, 2, 3, 4, 4, 5, 6, 7, 8]):
         loss = loss_of(model, *batch(step, whole=whole), step)
@@ -38,7 +39,7 @@ def test_the_scale_changes_nothing(fused, unscale):
 
 
 def test_fp16_weights_can_be_scaled():
-    (p,), scaler = weights([(2, 2)], torch.float16), torch.amp.GradScaler("cpu")
+    (p,), scaler = weights([(2, 2)], torch.float16), GradScaler("cpu")
     optimizer = Mars([p])
     scaler.scale(p.float().sum() * 2.0**-30).backward()  # zero in fp16, unless scaled
     scaler.step(optimizer)
@@ -101,7 +102,7 @@ def test_skip_nonfinite_leaves_no_trace_on_any_rank():
     assert_same_training(train(model, ours, 5, 4), timm_run(alone, clip=2.0))
 
 
-class OwnScaler(torch.amp.GradScaler):
+class OwnScaler(GradScaler):
     def step(self, optimizer):
         """Like torch's, but none of torch's functions calls the optimizer."""
         self.unscale_(optimizer)
@@ -111,9 +112,13 @@ class OwnScaler(torch.amp.GradScaler):
 
 
 @pytest.mark.ranks(2, group_timeout=10)
-@pytest.mark.parametrize("fused", [None, True])
-@pytest.mark.parametrize("cls", [torch.amp.GradScaler, OwnScaler])
-def test_every_rank_lowers_its_scale_where_torch_looks_only_at_the_first_placement(fused, cls):
+@pytest.mark.parametrize(
+    "cls, fused, clip",
+    [(GradScaler, None, 0), (GradScaler, True, 0), (GradScaler, None, 1), (OwnScaler, None, 0)],
+)
+def test_every_rank_lowers_its_scale_where_torch_looks_only_at_the_first_placement(
+    cls, fused, clip
+):
     mesh = init_device_mesh("cpu", (2,))
     params = [distribute_tensor(torch.ones(4, 4), mesh, [p]) for p in (Replicate(), Shard(0))]
     optimizer = Mars(map(torch.nn.Parameter, params), fused=fused)
@@ -122,7 +127,12 @@ def test_every_rank_lowers_its_scale_where_torch_looks_only_at_the_first_placeme
     for param in params_of(optimizer):
         param.grad = torch.ones_like(param)
     param.grad.to_local()[0, 0] = float("inf") if dist.get_rank() else 1
+    if clip:  # after which only the scaler knows of the overflow
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_value_(params_of(optimizer), clip)
     scaler.step(optimizer)
     scaler.update()
     assert scaler.get_scale() == 2
+    # Lightning asks too, under bf16 as well, and refuses to clip if the answer is yes.
+    assert optimizer._step_supports_amp_scaling == bool(fused)
     assert all((param.to_local() == 1).all() for param in params_of(optimizer))

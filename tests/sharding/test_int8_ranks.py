@@ -166,17 +166,20 @@ def test_one_bad_file_raises_on_every_rank_if_converting_moves_the_shards(saved,
 
 
 @pytest.mark.ranks(2, group_timeout=10)
-def test_one_bad_file_raises_on_every_rank_if_two_groups_trade_state_dtypes(tmp_path):
-    def build(*options):
+@pytest.mark.parametrize("order", [None, [0, 1], [1, 0]], ids=["unnamed", "named", "reordered"])
+def test_a_load_joins_the_ranks_only_if_some_tensor_changes_its_state_dtype(order, tmp_path):
+    def build(options, order):
         model = Given(*map(torch.nn.Parameter, weights([(3, 40000)] * 2)))
-        groups = [{"params": [p], **own} for p, own in zip(model.parameters(), options)]
+        params = list(model.named_parameters() if order else model.parameters())
+        groups = [{"params": [params[i]], **options[i]} for i in order or [0, 1]]
         return sharded("hook", model, groups)
 
-    torch.save(feed(*build({}, INT8), 2).shard_state_dict(), tmp_path / f"{dist.get_rank()}.pt")
+    source = feed(*build([{}, INT8], order and [0, 1]), 2)
+    torch.save(source.shard_state_dict(), tmp_path / f"{dist.get_rank()}.pt")
     dist.barrier()
     with pytest.raises(ValueError, match="cannot load the state"):
-        build(INT8, {})[1].load_state_dict(torch.load(tmp_path / "0.pt"))
-    unchanged = build({}, INT8)[1]
+        build([INT8, {}], order)[1].load_state_dict(torch.load(tmp_path / "0.pt"))
+    unchanged = build([{}, INT8], order)[1]
     if dist.get_rank() == 0:  # nothing has to move, so one rank may load alone
         unchanged.load_state_dict(torch.load(tmp_path / "0.pt"))
         assert len(unchanged.state) == 2
