@@ -272,9 +272,9 @@ class Mars(Optimizer):
             return None
         if state.grad_norm is None and (clip := state.groups[0]["max_grad_norm"]) is not None:
             check_trainer_clip(callers, clip)
-            default = self.defaults["max_grad_norm"]
+            default, is_given = self.defaults["max_grad_norm"], "max_grad_norm" in state.given
             # The user did not choose for_model's clip, nor a checkpoint's that replaced their None.
-            if default is None if "max_grad_norm" in state.given else clip == default:
+            if (not is_given and clip == default) or (is_given and default is None):
                 check_not_pipelined(state.params())
         state.consolidated = {}
         state.sharding.before("step")

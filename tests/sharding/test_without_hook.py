@@ -11,7 +11,7 @@ from oracles import assert_same_training, params_of
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_mars import ShardedMars
-from dist_mars.sharding.ddp import replicas
+from dist_mars.sharding.ddp import same_tensors
 
 
 def refused(optimizer):
@@ -98,7 +98,7 @@ def test_equal_gradients_for_different_rows_of_an_embedding():
 def test_an_ordinary_loop_compares_only_once():
     ddp, optimizer = sharded("no hook", Net(unused=True), ddp=dict(find_unused_parameters=True))
     train(ddp, optimizer, 1)
-    with mock.patch.object(replicas, "_digest", side_effect=AssertionError):
+    with mock.patch.object(same_tensors, "_digest", side_effect=AssertionError):
         train(ddp, optimizer, 2, 1, micro=2)
         loss_of(ddp, *batch(3), 3).backward()
         if dist.get_rank() == 0:
