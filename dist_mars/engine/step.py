@@ -111,9 +111,7 @@ class Step:
             self.sums[:, USED] = self.used
         if self.scaling.overflow is not None and self.comm is not LOCAL:
             # Only some ranks' scalers may know of it, and a clip by value hides it from the sums.
-            self.sums[:, GG] += torch.where(
-                torch.as_tensor(self.scaling.overflow) > 0, torch.inf, 0
-            )
+            self.sums[:, GG] += torch.where(self.scaling.overflow > 0, torch.inf, 0)
         self.wait_for_sums = self.comm.start_all_reduce(self.sums, GG, USED)
 
     def _clip(self) -> None:
